@@ -1,0 +1,128 @@
+"""Which classes a checkpoint is built from, and the file that declares their SwiGLU subclasses."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Self
+
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from ffn_surgery.checkpoint.source import Source
+from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.modeling_swiglu import ARCHITECTURE_PREFIX, SwiGLUConfig, SwiGLUModel
+
+CLASSES_MODULE = "swiglu_classes"
+
+_HEADER = '''"""This checkpoint's classes: the original's, with SwiGLU blocks in place of the MLPs.
+
+They keep the original names, because transformers looks tokenizers and losses up by name.
+"""
+
+from .modeling_swiglu import SwiGLUConfig, SwiGLUModel
+'''
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The original's classes. `own_code` is its auto_map, if they come from its own files."""
+
+    config: Any
+    model: Any
+    heads: dict[str, Any]
+    own_code: dict[str, str]
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        config = source.config
+        model_type = str(config.get("model_type"))
+        own_code = (
+            config["swiglu"].get("own_code") if source.is_converted else config.get("auto_map")
+        )
+        if own_code and source.trust_remote_code:
+            with explained(f"Cannot load the code of {source.name}", "Install what it imports."):
+                heads = {
+                    auto: get_class_from_dynamic_module(ref, source.name, revision=source.revision)
+                    for auto, ref in own_code.items()
+                    if auto == "AutoConfig" or auto.startswith("AutoModel")
+                }
+            config_class = heads.pop("AutoConfig", None) or transformers.CONFIG_MAPPING[model_type]
+            named = {"AutoConfig": config_class, **heads}
+            own_code = {auto: _reference(c) for auto, c in named.items() if auto in own_code}
+        elif model_type in transformers.CONFIG_MAPPING and not (own_code and source.is_converted):
+            config_class, own_code = transformers.CONFIG_MAPPING[model_type], {}
+            heads = _stock_heads(config_class)
+        elif own_code:
+            raise SurgeryError(
+                f"{source.name} needs its own code to run.",
+                "Read that code, and if you trust it, add --trust-remote-code.",
+            )
+        else:
+            raise SurgeryError(
+                f"transformers {transformers.__version__} does not know the model type "
+                f"`{model_type}` of {source.name}.",
+                "Check its config.json, or upgrade transformers.",
+            )
+        return cls(config_class, _main_class(source, config_class, heads), heads, own_code)
+
+    def converted(self) -> tuple[Any, Any]:
+        """The config and model classes of `declarations`, made without running a folder's code."""
+        config = type(self.config.__name__, (SwiGLUConfig, self.config), {})
+        return config, type(
+            self.model.__name__, (SwiGLUModel, self.model), {"config_class": config}
+        )
+
+    def auto_map(self) -> dict[str, str]:
+        named = {"AutoConfig": self.config, **self.heads}
+        return {auto: f"{CLASSES_MODULE}.{class_.__name__}" for auto, class_ in named.items()}
+
+    def declarations(self) -> str:
+        """Python source. Every name in it comes from a loaded class, none from a file's text."""
+        models = sorted(set(self.heads.values()), key=lambda class_: class_.__name__)
+        lines = [_HEADER]
+        for class_ in (self.config, *models):
+            home = "transformers" if is_stock(class_) else "." + _reference(class_).split(".")[0]
+            lines.append(f"from {home} import {class_.__name__} as _{class_.__name__}\n")
+        config = self.config.__name__
+        lines.append(f"\n\nclass {config}(SwiGLUConfig, _{config}):\n    pass\n")
+        for name in (model.__name__ for model in models):
+            lines.append(f"\n\nclass {name}(SwiGLUModel, _{name}):\n    config_class = {config}\n")
+        return "".join(lines)
+
+
+def is_stock(class_: Any) -> bool:
+    return str(class_.__module__).startswith("transformers.")
+
+
+def _reference(class_: Any) -> str:
+    return f"{inspect.getmodulename(inspect.getfile(class_))}.{class_.__name__}"
+
+
+def _stock_heads(config_class: Any) -> dict[str, Any]:
+    """Each AutoModel class that knows this config, and the class that it would build."""
+    heads = {}
+    for name in dir(transformers):
+        if name.startswith("AutoModel"):
+            mapping = getattr(getattr(transformers, name), "_model_mapping", None)
+            if mapping is not None and config_class in mapping:
+                found = mapping[config_class]
+                heads[name] = found[0] if isinstance(found, tuple | list) else found
+    return heads
+
+
+def _main_class(source: Source, config_class: Any, heads: dict[str, Any]) -> Any:
+    """The class that the checkpoint was saved from."""
+    saved = str((source.config.get("architectures") or [""])[0]).removeprefix(ARCHITECTURE_PREFIX)
+    for head in heads.values():
+        if head.__name__.lower() == saved.lower():
+            return head
+    stock = getattr(transformers, saved, None)
+    if getattr(stock, "config_class", None) is config_class:
+        return stock
+    decoder_only = "AutoModelForMaskedLM" not in heads and "AutoModelForSeq2SeqLM" not in heads
+    causal = saved.endswith("ForCausalLM") or (not saved and decoder_only)
+    if found := (causal and heads.get("AutoModelForCausalLM")) or heads.get("AutoModel"):
+        return found
+    raise SurgeryError(
+        f"Cannot tell which class {source.name} was saved from.",
+        'Name it under "architectures" in its config.json.',
+    )

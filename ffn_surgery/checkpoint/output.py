@@ -1,0 +1,106 @@
+"""OUT and its sibling OUT.work. OUT appears in one rename, and only when it is complete."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ffn_surgery.checkpoint.source import Source
+from ffn_surgery.errors import SurgeryError, explained
+
+_POINTER = "original.json"
+_POINTER_VERSION = 1
+_ANOTHER = "Give a new or empty folder as OUT."
+
+
+def _work_folder(folder: Path) -> Path:
+    return folder.with_name(folder.name + ".work")
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Path
+
+    @classmethod
+    def checked(cls, out: str, *sources: Source) -> "Output":
+        """Refuse an OUT that could not be written, or whose writing could harm something."""
+        folder = Path(out).resolve()
+        for source in filter(None, (source.folder for source in sources)):
+            if folder.is_relative_to(source):
+                raise SurgeryError(
+                    f"OUT ({out}) is, or is inside, the source model, which is never changed.",
+                    "Give a new folder outside it as OUT.",
+                )
+            if folder.name and source.is_relative_to(_work_folder(folder)):
+                raise SurgeryError(f"The source model is inside {out}.work.", _ANOTHER)
+        if folder.is_file():
+            raise SurgeryError(f"OUT ({out}) is a file.", _ANOTHER)
+        if folder.is_dir() and any(folder.iterdir()):
+            raise SurgeryError(f"OUT ({out}) already holds files; nothing was changed.", _ANOTHER)
+        if os.path.ismount(folder) or folder == Path.cwd():
+            raise SurgeryError(
+                f"OUT ({out}) is a mount point or the current folder, which cannot be replaced.",
+                f"Give a folder inside it, such as {Path(out) / 'model'}.",
+            )
+        return cls(folder)
+
+    @property
+    def work(self) -> Path:
+        return _work_folder(self.folder)
+
+    @property
+    def staging(self) -> Path:
+        return self.work / "unfinished_export"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold OUT against other runs. An OUT.work that ends up empty is removed."""
+        lock = FileLock(self.work / "ffn_surgery.lock")
+        with explained(f"Cannot write to {self.work}", "Give an OUT in a folder that you own."):
+            self.work.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                raise SurgeryError(
+                    f"Another run is writing {self.folder}.", "Wait for it, or give another OUT."
+                ) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
+            lock.release()
+            with suppress(OSError):
+                self.work.rmdir()
+
+    def require_space(self, size: int) -> None:
+        if (free := shutil.disk_usage(self.work).free) < size:
+            raise SurgeryError(
+                f"The model needs {size / 1e9:.2f} GB, and the disk has {free / 1e9:.2f} GB free.",
+                "Free some space, or give an OUT on another disk.",
+            )
+
+    def publish(self, original: Path | None) -> None:
+        """Move the staged export into place. A local original's path stays behind in OUT.work."""
+        pointer = self.work / _POINTER
+        if original:
+            content = {"format_version": _POINTER_VERSION, "path": str(original)}
+            pointer.write_text(json.dumps(content), encoding="utf-8")
+        cure = f"The finished model is in {self.staging}; move it where you want it."
+        with explained(f"Cannot create {self.folder}", cure):
+            if self.folder.is_dir():
+                self.folder.rmdir()
+            self.staging.rename(self.folder)
+
+
+def remembered_original(converted: Source) -> Path | None:
+    """The local original that `publish` noted beside this converted model."""
+    if converted.folder and (pointer := _work_folder(converted.folder) / _POINTER).is_file():
+        with explained(f"{pointer} is damaged", "Delete it, and give --original."):
+            return Path(json.loads(pointer.read_bytes())["path"])
+    return None

@@ -1,0 +1,140 @@
+"""Find a checkpoint, in a folder or on the hub, and refuse the kinds that cannot be used."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import safe_open
+from transformers.utils import cached_file
+
+from ffn_surgery.errors import SurgeryError, explained
+
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_UNQUANTISED = "Convert the full-precision checkpoint that it was made from, then quantise that."
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint. On the hub, `revision` is the commit, so all its files are of one state."""
+
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+
+    @classmethod
+    def locate(cls, name: str, revision: str | None, trust_remote_code: bool) -> Self:
+        path = Path(name)
+        if path.is_file():
+            raise SurgeryError(f"{name} is a file.", "Give the folder that holds config.json.")
+        if not path.exists() and (name.startswith((".", "/")) or name.count("/") > 1):
+            raise SurgeryError(f"There is no model at {name}.", "Check the path.")
+        source = cls(name, revision, trust_remote_code)
+        cure = "Check the name, --revision and your connection; if private, run `hf auth login`."
+        with explained(f"Cannot find the model {name}, as a folder or on the hub", cure):
+            config = cached_file(
+                name, "config.json", revision=revision, _raise_exceptions_for_missing_entries=False
+            )
+        if config is None and source.file("adapter_config.json"):
+            raise _adapter_error(name)
+        if config is None:
+            raise SurgeryError(
+                f"Cannot find the model {name}: there is no config.json in a folder or hub "
+                "repository of that name.",
+                f"Give a folder written by `save_pretrained`, or a hub name. {cure}",
+            )
+        source = cls(name, None if path.exists() else Path(config).parent.name, trust_remote_code)
+        if source.file("adapter_config.json"):
+            raise _adapter_error(name)
+        if source.config.get("quantization_config") or source.config.get("quantization"):
+            raise SurgeryError(f"{name} is quantised.", _UNQUANTISED)
+        return source
+
+    @property
+    def folder(self) -> Path | None:
+        return Path(self.name).resolve() if Path(self.name).is_dir() else None
+
+    @property
+    def hub_arguments(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    @property
+    def is_converted(self) -> bool:
+        return "swiglu" in self.config and isinstance(self.config["swiglu"], dict)
+
+    def file(self, name: str) -> Path | None:
+        """The local path of one of the checkpoint's files, downloaded if need be."""
+        with explained(f"Cannot fetch {name} of {self.name}", "Check your connection."):
+            found = cached_file(
+                self.name,
+                name,
+                revision=self.revision,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            )
+        return Path(found) if found else None
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        if (path := self.file(name)) is None:
+            return None
+        with explained(f"{name} of {self.name} is damaged", "Copy or download it again."):
+            return dict(json.loads(path.read_bytes()))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read_json("config.json") or {}
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        entry = None if self.is_converted else self.config.get("transformers_weights")
+        entries = [entry] if entry else ["model.safetensors", "model.safetensors.index.json"]
+        for name in entries:
+            if name.endswith(".safetensors") and (path := self.file(name)):
+                return [path]
+            if name.endswith(".safetensors.index.json") and (index := self.read_json(name)):
+                return [self._shard(shard) for shard in sorted(set(index["weight_map"].values()))]
+        raise SurgeryError(
+            f"{self.name} has no safetensors weights, and pickled weights (.bin) are never loaded.",
+            "If you trust its files, load it in transformers and call `save_pretrained` on a new "
+            "folder, which writes safetensors. If it is on the hub, check your connection.",
+        )
+
+    def _shard(self, name: str) -> Path:
+        if name.endswith(".safetensors") and (path := self.file(name)):
+            return path
+        raise SurgeryError(
+            f"{self.name} lists the shard {name}, which is missing or is not safetensors.",
+            "Copy or download the checkpoint again.",
+        )
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The dtype of most of the stored weights, whatever the config says."""
+        sizes: Counter[str] = Counter()
+        for path in self.weight_files:
+            with (
+                explained(f"{path.name} of {self.name} is damaged", "Copy or download it again."),
+                safe_open(path, "pt") as file,
+            ):
+                for key in file.keys():  # noqa: SIM118  (the file is not a mapping)
+                    tensor = file.get_slice(key)
+                    # Old checkpoints store large attention masks, which have four dimensions.
+                    if len(tensor.get_shape()) <= 2:
+                        sizes[tensor.get_dtype()] += prod(tensor.get_shape())
+        commonest = max(sizes, key=sizes.__getitem__, default="nothing")
+        if commonest not in _DTYPES:
+            raise SurgeryError(
+                f"{self.name} stores {commonest} weights, so it looks quantised.", _UNQUANTISED
+            )
+        return _DTYPES[commonest]
+
+
+def _adapter_error(name: str) -> SurgeryError:
+    return SurgeryError(
+        f"{name} is an adapter (it has adapter_config.json), not a whole model.",
+        "Merge it into its base model with peft's `merge_and_unload()`, save that, and convert it.",
+    )

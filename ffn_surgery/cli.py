@@ -1,0 +1,77 @@
+"""Arguments in, tables out."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ffn_surgery.api import call
+from ffn_surgery.config import COMMANDS, Options
+from ffn_surgery.errors import SurgeryError
+from ffn_surgery.progress import is_main_process
+from ffn_surgery.version import __version__
+
+# The libraries' own bars and advice would bury ours. A user's setting wins.
+_QUIET_LIBRARIES = {"TRANSFORMERS_VERBOSITY": "error", "DATASETS_VERBOSITY": "critical"}
+_POSITIONAL_ORDER = "model", "converted", "out"
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    as_json = arguments.pop("json")
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    try:
+        result = call(**arguments)
+    except SurgeryError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    if is_main_process():
+        _print(result, as_json)
+    return 0
+
+
+def _print(result: Any, as_json: bool) -> None:
+    from ffn_surgery.report.tables import show
+
+    if as_json:
+        print(result.model_dump_json(indent=2))
+    else:
+        show(result)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ffn-surgery",
+        description="Replace the GELU/ReLU MLPs of a Hugging Face model with SwiGLU blocks.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, options in COMMANDS.items():
+        about = options.__doc__
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.add_argument("--config", metavar="FILE", help="YAML options; flags override it")
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        _add_options(command, options)
+    return parser
+
+
+def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> None:
+    """Values stay strings here, and None if not given: the options class parses and defaults."""
+    fields = options.model_fields
+    for name in _POSITIONAL_ORDER:
+        if name in fields:
+            parser.add_argument(name, metavar=name.upper(), help=fields[name].description)
+    for name, field in fields.items():
+        if name not in _POSITIONAL_ORDER:
+            default = f" (default: {field.default})" if field.default not in (None, "") else ""
+            parser.add_argument(
+                "--" + name.replace("_", "-"),
+                action=argparse.BooleanOptionalAction if field.annotation is bool else "store",
+                help=f"{field.description}{default}",
+            )

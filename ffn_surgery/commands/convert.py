@@ -1,0 +1,72 @@
+"""`convert`: plan, read the data, distil layer by layer, measure, save."""
+
+import time
+
+from ffn_surgery.checkpoint.load import Loader, weights_sha256
+from ffn_surgery.checkpoint.output import Output
+from ffn_surgery.checkpoint.save import save
+from ffn_surgery.checkpoint.source import Source
+from ffn_surgery.config import ConvertOptions
+from ffn_surgery.errors import SurgeryError
+from ffn_surgery.precision import choose_device
+from ffn_surgery.progress import log
+from ffn_surgery.report.schema import Origin, Report, Stage, provenance
+from ffn_surgery.surgery.distil import distil
+from ffn_surgery.surgery.plan import least_tokens, make_plan, require_sites
+from ffn_surgery.surgery.probe import probe_inputs
+from ffn_surgery.surgery.verify import check_mlps
+from ffn_surgery.tasks.compare import compare
+from ffn_surgery.tasks.task import Demand, count_tokens
+from ffn_surgery.team import SOLO
+from ffn_surgery.training.launch import require_one_process
+
+
+def run(options: ConvertOptions) -> Report:
+    started = time.monotonic()
+    require_one_process("convert")
+    device = choose_device(options.device)
+    source = Source.locate(options.model, options.revision, options.trust_remote_code)
+    if source.is_converted:
+        raise SurgeryError(
+            f"{source.name} is already converted.",
+            "To improve it, run `python -m ffn_surgery recover` on it; or convert its original.",
+        )
+    output = Output.checked(options.out, source)
+    loader = Loader(source)
+    plan = make_plan(loader.skeleton())
+    require_sites(plan)
+    task = loader.task()
+    demand = Demand.of(options, "convert", least_tokens(plan))
+
+    with output.claimed():
+        corpus = task.read(options, demand) if options.data else None
+        output.require_space(plan.parameters_after * source.dtype.itemsize)
+        original = loader.model(device)
+        task.check(original)
+        check_mlps(original, probe_inputs(original), plan.sites)
+        origin = Origin(
+            name=None if source.folder else source.name,
+            revision=source.revision,
+            weights_sha256=weights_sha256(original),
+        )
+        log(f"Converting {len(plan.sites)} MLPs of {source.name} on {device}")
+        if plan.skipped:
+            log(f"{len(plan.skipped)} other parts stay as they are; `inspect` says why.")
+
+        corpus = corpus or task.sample(original, options, demand, SOLO)
+        model, fits = distil(
+            original, task, corpus.train, plan.sites, source.dtype, options.epochs, options.seed
+        )
+        stage = Stage(
+            command="convert",
+            data=corpus.source,
+            tokens=count_tokens(corpus.train),
+            held_out_tokens=count_tokens(corpus.held_out),
+            after=compare(task, model, original, corpus.held_out),
+            blocks=tuple(fits),
+            seconds=time.monotonic() - started,
+            **provenance(options),
+        )
+        report = Report(origin=origin, plan=plan, stages=(stage,))
+        save(model, loader, report, source.dtype, output, source.folder)
+    return report

@@ -1,0 +1,155 @@
+"""Every option, declared once. The flag, YAML key, help text and default all come from here."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ffn_surgery.errors import SurgeryError, explained
+
+PathLike = str | os.PathLike[str]
+
+
+def _as_text(value: object) -> object:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text = os.fspath(value)
+    return str(Path(text).expanduser()) if text.startswith("~/") else text
+
+
+Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Out = Annotated[Location, Field(description="the folder to create; it must be new or empty")]
+Converted = Annotated[Location, Field(description="a converted model: a folder or a hub name")]
+
+
+class Options(BaseModel):
+    """What every command takes. Fields without a default are positional on the command line."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    revision: str | None = Field(None, description="branch, tag or commit of a hub model")
+    trust_remote_code: bool = Field(False, description="let the model's own code run")
+
+    @classmethod
+    def resolve(cls, config: PathLike | None = None, **given: Any) -> Self:
+        """Merge the defaults, a YAML file and the given values; the later wins."""
+        values = _read_config(config, cls) if config is not None else {}
+        values |= {name: value for name, value in given.items() if value is not None}
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            name = str(fault["loc"][0])
+            if fault["type"] == "extra_forbidden":
+                raise _unknown(name, list(cls.model_fields)) from None
+            cause = "is missing" if fault["type"] == "missing" else f"is {fault['input']!r}"
+            cure = f"{fault['msg']}: {cls.model_fields[name].description}."
+            raise SurgeryError(f"`{name}` {cause}.", cure) from None
+
+
+class DataOptions(Options):
+    data: Location | None = Field(
+        None,
+        description="a text, JSON Lines or Parquet file, a folder of them, or a hub dataset; "
+        "without it the model writes its own text",
+    )
+    data_config: str | None = Field(None, description="the configuration of a hub dataset")
+    split: str | None = Field(None, description="the split of a dataset, if not `train`")
+    text_column: str | None = Field(None, description="the column to read, where it is ambiguous")
+    prefix: str = Field("", description="text to put before each row")
+    tokens: int = Field(200_000, gt=0, description="tokens to fit on; less data is used whole")
+    max_length: int | None = Field(
+        None, ge=8, description="longest window, in tokens; by default the model's, up to 2048"
+    )
+    batch_tokens: int = Field(1024, gt=0, description="tokens in one forward pass")
+    device: str | None = Field(None, description="a torch device; by default a GPU if there is one")
+    seed: int = Field(0, ge=0, lt=2**31, description="seed for sampling and shuffling")
+
+
+class FitOptions(DataOptions):
+    held_out_tokens: int = Field(8192, ge=64, description="further tokens, kept for measuring")
+
+
+class InspectOptions(Options):
+    """Print the plan, without loading the weights."""
+
+    model: Location = Field(description="a hub name or a folder")
+
+
+class ConvertOptions(InspectOptions, FitOptions):
+    """Replace each MLP with a SwiGLU block distilled from it."""
+
+    out: Out
+    epochs: float = Field(2.0, gt=0, description="passes over the tokens to refine each block")
+
+
+class ComparisonOptions(DataOptions):
+    converted: Converted
+    original: Location | None = Field(
+        None, description="where the original is, if not where the converted model's record says"
+    )
+
+
+class RecoverOptions(ComparisonOptions, FitOptions):
+    """Distil the original into a converted model, end to end."""
+
+    out: Out
+    learning_rate: float = Field(4e-5, gt=0, description="peak learning rate")
+    accumulation: int = Field(1, gt=0, description="forward passes by each process in one step")
+    evaluations: int = Field(5, gt=0, description="times to measure the held-out loss")
+
+
+class EvaluateOptions(ComparisonOptions):
+    """Compare a converted model with its original."""
+
+    tokens: int = Field(32_768, ge=64, description="tokens to measure on; less data is used whole")
+
+
+class ExportOptions(Options):
+    """Write a converted model again, checked, in another dtype."""
+
+    converted: Converted
+    out: Out
+    dtype: Literal["float32", "float16", "bfloat16"] | None = Field(
+        None, description="float32, float16 or bfloat16; by default the model's own"
+    )
+
+
+COMMANDS: dict[str, type[Options]] = {
+    "inspect": InspectOptions,
+    "convert": ConvertOptions,
+    "recover": RecoverOptions,
+    "evaluate": EvaluateOptions,
+    "export": ExportOptions,
+}
+
+
+def _read_config(path: PathLike, options: type[Options]) -> dict[str, Any]:
+    """Top-level keys serve every command that has them; a command's own section overrides them."""
+    with explained(f"Cannot read the config file {path}", "Give the path of a valid YAML file."):
+        document = _mapping(yaml.safe_load(Path(path).read_bytes()), path)
+    known = [*COMMANDS, *(name for command in COMMANDS.values() for name in command.model_fields)]
+    for key in document:
+        if key not in known:
+            raise _unknown(key, known)
+    section = next(name for name, command in COMMANDS.items() if command is options)
+    shared = {key: value for key, value in document.items() if key in options.model_fields}
+    return shared | _mapping(document.get(section), path)
+
+
+def _mapping(node: object, path: PathLike) -> dict[str, Any]:
+    if not isinstance(node, dict | None):
+        raise SurgeryError(
+            f"The config file {path} has {str(node)[:60]!r} where options should be.",
+            "Write one option to a line, such as `tokens: 100000`.",
+        )
+    return {str(key).lower().replace("-", "_"): value for key, value in (node or {}).items()}
+
+
+def _unknown(name: str, known: list[str]) -> SurgeryError:
+    close = difflib.get_close_matches(name, known, n=1)
+    cure = f"Did you mean `{close[0]}`?" if close else "The command's --help lists its options."
+    return SurgeryError(f"There is no option `{name}`.", cure)

@@ -1,0 +1,1 @@
+"""Sources of rows, and how they become token windows."""

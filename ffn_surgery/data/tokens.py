@@ -1,0 +1,78 @@
+"""Turn a source of text into two streams of token ids: one to fit on and one held out."""
+
+from array import array
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from ffn_surgery.config import DataOptions
+from ffn_surgery.data.passages import Sample, passages
+from ffn_surgery.data.sources import documents, is_local
+from ffn_surgery.errors import SurgeryError
+from ffn_surgery.progress import log
+
+Encode = Callable[[list[str]], list[list[int]]]
+
+# A generous bound: English has about 4, and indented code can have 10.
+_CHARACTERS_PER_TOKEN = 16
+_HUB_CHARACTERS = 50_000_000
+_LARGEST_HELD_OUT_SHARE = 0.1
+
+
+def read_tokens(
+    options: DataOptions, encode: Encode, purpose: str, held_out_tokens: int
+) -> tuple[Tensor, Tensor]:
+    """(train, held out). Which text is held out depends on neither the seed nor the purpose.
+
+    So text that `convert` fitted on cannot later flatter a model in `recover`.
+    """
+    source = options.data or ""
+    wanted = options.tokens + held_out_tokens
+    reserve = Sample("held out", held_out_tokens * _CHARACTERS_PER_TOKEN)
+    pool = Sample(f"{purpose} {options.seed}", wanted * _CHARACTERS_PER_TOKEN)
+    unread = float("inf") if is_local(source) else _HUB_CHARACTERS + wanted * _CHARACTERS_PER_TOKEN
+    for document in documents(source, options):
+        for passage in passages(document):
+            reserve.offer(passage)
+            pool.offer(passage)
+        if (unread := unread - len(document)) <= 0:
+            break
+
+    encoded = _encode(pool, encode, wanted)
+    if not encoded:
+        raise SurgeryError(f"{source} holds no text.", "Give --data a source with text in it.")
+    available = sum(map(len, encoded.values()))
+    if available < wanted:
+        held_out_tokens = min(held_out_tokens, int(available * _LARGEST_HELD_OUT_SHARE))
+    reserved = _encode(reserve, encode, held_out_tokens)
+    held_out = _joined(reserved.values())
+    train = _joined(ids for passage, ids in encoded.items() if passage not in reserved)
+    train = torch.cat([train, held_out[held_out_tokens:]])[: options.tokens]
+    if len(train) < options.tokens:
+        log(f"The data gives {len(train):,} of the {options.tokens:,} tokens asked for.")
+    return train, held_out[:held_out_tokens]
+
+
+def _encode(sample: Iterable[str], encode: Encode, tokens: int) -> dict[str, array]:
+    """The fewest leading passages that give this many tokens."""
+    encoded: dict[str, array] = {}
+    remaining = iter(sample)
+    while tokens > 0 and (texts := list(islice(remaining, 64))):
+        for text, ids in zip(texts, encode(texts), strict=True):
+            if tokens > 0:
+                encoded[text] = array("q", ids)
+                tokens -= len(ids)
+    return encoded
+
+
+def _joined(pieces: Iterable[array]) -> Tensor:
+    joined = array("q", b"".join(pieces))
+    return torch.frombuffer(joined, dtype=torch.long) if joined else torch.zeros(0).long()
+
+
+def distinct_contexts(stream: Tensor) -> int:
+    """How many different runs of three tokens there are: the size, with repetition removed."""
+    head = stream[:2_000_000].tolist()
+    return len(set(zip(head, head[1:], head[2:], strict=False)))

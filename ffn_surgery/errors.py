@@ -1,0 +1,29 @@
+"""The one exception that users are meant to see."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class SurgeryError(Exception):
+    """A fault that the user can put right. It names the cause and the cure."""
+
+    def __init__(self, cause: str, cure: str) -> None:
+        super().__init__(cause, cure)
+        self.cause, self.cure = cause, cure
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.cure}"
+
+
+@contextmanager
+def explained(cause: str, cure: str) -> Iterator[None]:
+    """Wrap a library call on a user's input, which can fail with any type of exception."""
+    try:
+        yield
+    except SurgeryError:
+        raise
+    except Exception as error:
+        # datasets hides the useful message behind a generic one.
+        detail = error.__cause__ if type(error).__name__ == "DatasetGenerationError" else error
+        summary = str(detail).strip().partition("\n")[0][:300] or type(detail).__name__
+        raise SurgeryError(f"{cause}: {summary}", cure) from error

@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: inherit, select, solve, refine."""

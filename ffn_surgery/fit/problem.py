@@ -1,0 +1,79 @@
+"""The problem that one fit solves: an MLP, rows of data, and a measure of error."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+CHUNK_ROWS = 4096
+
+# The share of the identity mixed into the metric: it is estimated from few tokens.
+_METRIC_DAMPING = 0.05
+
+
+@dataclass(frozen=True)
+class MLP:
+    """`second(activation(first(x)))`, with first (hidden, d) and second (d, hidden)."""
+
+    first: Tensor
+    first_bias: Tensor | None
+    activation: Callable[[Tensor], Tensor]
+    second: Tensor
+    second_bias: Tensor | None
+
+    def preactivation(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.first, self.first_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        hidden = self.activation(self.preactivation(x))
+        return functional.linear(hidden, self.second, self.second_bias)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Inputs (n, d), the outputs wanted for them (n, d), and how much each row counts (n,)."""
+
+    inputs: Tensor
+    targets: Tensor
+    weights: Tensor
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, index: slice | Tensor) -> "Rows":
+        return Rows(self.inputs[index], self.targets[index], self.weights[index])
+
+    def chunks(self) -> Iterator["Rows"]:
+        return (self[start : start + CHUNK_ROWS] for start in range(0, len(self), CHUNK_ROWS))
+
+    def sample(self, count: int, generator: torch.Generator) -> "Rows":
+        return self[torch.randperm(len(self), generator=generator)[:count]]
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The weighted mean of (n, k) values."""
+        return self.weights @ values / self.weights.sum()
+
+
+def metric_root(metric: Tensor) -> Tensor:
+    """An invertible R, so that |error @ R|² is the error in the (damped) metric."""
+    identity = torch.eye(len(metric), dtype=torch.float64, device=metric.device)
+    scale = metric.diagonal().mean()
+    if not 0 < scale < torch.inf:
+        return identity.float()
+    values, vectors = torch.linalg.eigh(metric.double() / scale + _METRIC_DAMPING * identity)
+    return (vectors * values.sqrt()).float()
+
+
+@torch.no_grad()
+def relative_error(block: Callable[[Tensor], Tensor], rows: Rows, root: Tensor) -> float:
+    """The weighted squared error, as a share of the targets' variance."""
+    centre = rows.mean(rows.targets)
+    error = variance = 0.0
+    for chunk in rows.chunks():
+        error += float(
+            chunk.weights @ ((block(chunk.inputs) - chunk.targets) @ root).square().sum(1)
+        )
+        variance += float(chunk.weights @ ((chunk.targets - centre) @ root).square().sum(1))
+    return error / variance if variance else error

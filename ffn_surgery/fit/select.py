@@ -1,0 +1,26 @@
+"""Step 2: choose the units to keep, by backward elimination (optimal brain surgeon)."""
+
+import torch
+from torch import Tensor
+
+from ffn_surgery.fit.solve import NormalEquations
+
+_UNITS_PER_STEP = 32
+
+
+def select(equations: NormalEquations, root: Tensor, width: int) -> Tensor:
+    """The indices of `width` units, in order. `root` is the root of the output's metric."""
+    inverse = torch.linalg.inv(equations.gram)
+    solution = inverse @ equations.cross @ root.double()
+    alive = torch.ones(len(inverse), dtype=torch.bool, device=inverse.device)
+    # Two near-copies each look free to drop, so a narrow block drops fewer at a time.
+    step = max(1, min(_UNITS_PER_STEP, len(inverse) // 64))
+    for surplus in range(len(inverse) - width, 0, -step):
+        # The rise in error if a unit goes and all the others are fitted again.
+        cost = (solution.square().sum(1) / inverse.diagonal()).masked_fill(~alive, torch.inf)
+        dropped = cost.topk(min(step, surplus), largest=False).indices
+        handover = torch.linalg.solve(inverse[dropped][:, dropped], inverse[dropped]).T
+        solution.addmm_(handover, solution[dropped], alpha=-1)
+        inverse.addmm_(handover, inverse[dropped], alpha=-1)
+        alive[dropped] = False
+    return alive.nonzero()[:, 0]

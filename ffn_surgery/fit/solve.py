@@ -1,0 +1,57 @@
+"""Step 3: the down projection in closed form, with a ridge towards the original weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ffn_surgery.fit.problem import Rows
+
+# The original weights count for about this many rows. With few rows, they decide.
+_PRIOR_ROWS = 50
+
+
+def ridge_for(gram: Tensor, share: float) -> float:
+    """A share of the mean diagonal. It is never zero, so every system has one solution."""
+    return share * float(gram.diagonal().mean()) or 1.0
+
+
+@dataclass(frozen=True)
+class NormalEquations:
+    """`gram @ W = cross` for W of (units, d), in float64, with the ridge already added."""
+
+    gram: Tensor
+    cross: Tensor
+    unit_mean: Tensor
+    target_mean: Tensor
+
+    @classmethod
+    def gather(
+        cls, units: Callable[[Tensor], Tensor], rows: Rows, prior: Tensor, intercept: bool
+    ) -> Self:
+        """`prior` is the original second matrix, (d, units)."""
+        features, hidden = prior.shape
+        gram = prior.new_zeros(hidden, hidden, dtype=torch.float64)
+        cross, unit_sum = gram.new_zeros(hidden, features), gram.new_zeros(hidden)
+        # Summing about a rough mean keeps float32 products from cancelling when centred.
+        head = next(rows.chunks())
+        shift = head.mean(units(head.inputs)) * intercept
+        target_mean = rows.mean(rows.targets) * intercept
+        for chunk in rows.chunks():
+            scale = chunk.weights.sqrt()[:, None]
+            scaled = units(chunk.inputs).sub_(shift).mul_(scale)
+            gram += scaled.T @ scaled
+            cross += scaled.T @ ((chunk.targets - target_mean) * scale)
+            unit_sum += (scaled * scale).sum(0)
+        offset = unit_sum / rows.weights.sum() * intercept
+        gram -= torch.outer(unit_sum, offset)
+        ridge = ridge_for(gram, max(1e-4, _PRIOR_ROWS / len(rows)))
+        gram.diagonal().add_(ridge)
+        return cls(gram, cross + ridge * prior.T, shift + offset, target_mean.double())
+
+    def solve(self, kept: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight (d, kept) and the bias (d,) of the best down projection from these units."""
+        weight = torch.linalg.solve(self.gram[kept][:, kept], self.cross[kept]).T
+        return weight.float(), (self.target_mean - weight @ self.unit_mean[kept]).float()

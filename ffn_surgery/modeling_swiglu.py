@@ -1,0 +1,125 @@
+"""SwiGLU blocks for a transformers model: `down(silu(gate(x)) * up(x))`.
+
+ffn_surgery copies this file, as it is, into every model that it converts. It needs only torch.
+`config.swiglu` lists the MLPs to replace, and the mixins replace them as the model is built.
+"""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+FORMAT_VERSION = 1
+ARCHITECTURE_PREFIX = "SwiGLU"
+
+# A stock class would build the old MLPs and fill them with random weights. It is sent to look
+# for this file, which does not exist, so that its error message is the advice.
+STOCK_LOADER_GUARD = (
+    "this-SwiGLU-model-needs-an-AutoModel-class-and-trust_remote_code=True.safetensors"
+)
+
+_loading = ContextVar("loading", default=False)
+
+
+class GatedProjection(nn.Module):
+    """`silu(gate(x)) * up(x)`: it takes the place of an MLP's first linear and activation."""
+
+    def __init__(self, features: int, width: int, bias: bool = True, **factory: Any) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(features, width, bias, **factory)
+        self.up_proj = nn.Linear(features, width, bias, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.silu(self.gate_proj(x)) * self.up_proj(x)
+
+
+class SwiGLU(nn.Module):
+    """The whole block. It keeps its input's shape and works on each position alone."""
+
+    def __init__(
+        self, features: int, width: int, bias: bool = True, down_bias: bool = True, **factory: Any
+    ) -> None:
+        super().__init__()
+        self.gated = GatedProjection(features, width, bias, **factory)
+        self.down_proj = nn.Linear(width, features, down_bias, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.gated(x))
+
+
+def graft(base_model: nn.Module, spec: Mapping[str, Any], block: SwiGLU | None = None) -> None:
+    """Put a block (by default a new one) into the three slots of the MLP that `spec` names.
+
+    The MLP's own forward still runs, so its dropout, norms and residuals stay where they were.
+    """
+    if block is None:
+        old = next(base_model.get_submodule(spec["first"]).parameters())
+        shape = spec["features"], spec["width"], spec["bias"], spec["down_bias"]
+        block = SwiGLU(*shape, device=old.device, dtype=old.dtype)
+    parts = {"first": block.gated, "activation": nn.Identity(), "second": block.down_proj}
+    for slot, module in parts.items():
+        parent, _, name = spec[slot].rpartition(".")
+        setattr(base_model.get_submodule(parent), name, module.train(base_model.training))
+
+
+class SwiGLUConfig:
+    """Mixin for a config class: it keeps the guard up for all but the classes below."""
+
+    @property
+    def transformers_weights(self) -> str | None:
+        return None if _loading.get() else STOCK_LOADER_GUARD
+
+    @transformers_weights.setter
+    def transformers_weights(self, value: str | None) -> None:
+        """Ignore the stored value."""
+
+    def to_dict(self) -> dict[str, Any]:
+        fields: dict[str, Any] = super().to_dict()  # type: ignore[misc]
+        fields["transformers_weights"] = STOCK_LOADER_GUARD
+        # Runtimes that pick their own implementation by this name must not find one.
+        fields["architectures"] = [
+            ARCHITECTURE_PREFIX + name.removeprefix(ARCHITECTURE_PREFIX)
+            for name in fields.get("architectures") or ()
+        ]
+        return fields
+
+
+class SwiGLUModel:
+    """Mixin for a model class: it grafts the blocks, and refuses to load without their weights."""
+
+    config: Any
+    base_model: nn.Module
+
+    def post_init(self) -> None:
+        if self.config.swiglu["format_version"] > FORMAT_VERSION:
+            raise ValueError("This model's format is newer than this copy of modeling_swiglu.py.")
+        for spec in self.config.swiglu["blocks"]:
+            graft(self.base_model, spec)
+        super().post_init()  # type: ignore[misc]
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        token = _loading.set(True)
+        try:
+            load = super().from_pretrained  # type: ignore[misc]
+            model, info = load(*args, output_loading_info=True, **kwargs)
+        finally:
+            _loading.reset(token)
+
+        # A new head or a resized embedding may start from random weights, but no block may.
+        specs = model.config.swiglu["blocks"]
+        slots = tuple(f".{spec[slot]}." for spec in specs for slot in ("first", "second"))
+        unloaded = {*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}
+        lost = {key for key in unloaded if any(slot in f".{key}" for slot in slots)}
+        if ARCHITECTURE_PREFIX + cls.__name__ in (model.config.architectures or ()):
+            lost.update(info["missing_keys"])
+        if lost:
+            raise OSError(f"This checkpoint lacks weights that the model needs: {sorted(lost)}")
+        return (model, info) if output_loading_info else model
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        # transformers renames legacy keys when it loads its own classes, but not subclasses.
+        kwargs["save_original_format"] = False
+        return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]

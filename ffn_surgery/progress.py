@@ -1,0 +1,52 @@
+"""Progress bars and log lines. Both go to stderr, so that stdout holds only results."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+Advance = Callable[[float], None]
+
+SECONDS_BETWEEN_LINES = 30
+
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def log(message: str) -> None:
+    if is_main_process():
+        _console.print(message)
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Advance]:
+    """A bar with the time remaining. A log file gets a line every half minute instead."""
+    started = last_line = time.monotonic()
+    live = _console.is_terminal and is_main_process()
+    columns = *Progress.get_default_columns(), TimeElapsedColumn()
+    # Work comes in phases of uneven speed, so the estimate looks back over the whole run.
+    bar = Progress(*columns, console=_console, disable=not live, speed_estimate_period=float("inf"))
+    task = bar.add_task(description, total=total)
+
+    def advance(amount: float) -> None:
+        nonlocal last_line
+        bar.advance(task, amount)
+        now, done = time.monotonic(), bar.tasks[0].percentage / 100
+        if not live and done and now - last_line >= SECONDS_BETWEEN_LINES:
+            last_line = now
+            left = timedelta(seconds=round((now - started) * (1 - done) / done))
+            log(f"{description}: {done:.0%}, {left} remaining")
+
+    if live:
+        with bar:
+            yield advance
+    else:
+        yield advance
+        log(f"{description}: done in {timedelta(seconds=round(time.monotonic() - started))}")

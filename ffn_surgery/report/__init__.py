@@ -1,0 +1,1 @@
+"""report.json, and the views of it."""

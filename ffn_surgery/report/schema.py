@@ -1,0 +1,80 @@
+"""report.json: where a model came from, and what was done to it. It holds no local path."""
+
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from ffn_surgery.config import Options
+from ffn_surgery.surgery.site import BlockFit, Plan, Record
+from ffn_surgery.version import __version__
+
+REPORT_NAME = "report.json"
+FORMAT_VERSION = 1
+
+Metrics = dict[str, float]
+
+# Paths, and the user's own text.
+_PRIVATE_OPTIONS = {"model", "converted", "original", "out", "data", "prefix"}
+
+
+class Origin(Record):
+    """The original model. A local one has no name or revision."""
+
+    name: str | None
+    revision: str | None
+    weights_sha256: str
+
+
+class CurvePoint(Record):
+    """One point of a recovery curve."""
+
+    tokens: int
+    kl: float
+
+
+class Stage(Record):
+    """One command that changed the weights. `before` and `after` share their held-out data."""
+
+    command: Literal["convert", "recover", "export"]
+    options: dict[str, Any]
+    versions: dict[str, str]
+    seconds: float
+    processes: int = 1
+    data: str | None = None
+    tokens: int = 0
+    held_out_tokens: int = 0
+    before: Metrics = Field(default_factory=dict)
+    after: Metrics = Field(default_factory=dict)
+    blocks: tuple[BlockFit, ...] = ()
+    curve: tuple[CurvePoint, ...] = ()
+
+
+class Report(Record):
+    format_version: int = FORMAT_VERSION
+    origin: Origin
+    plan: Plan
+    stages: tuple[Stage, ...]
+
+    def followed_by(self, stage: Stage) -> "Report":
+        return self.model_copy(update={"stages": (*self.stages, stage)})
+
+    def write(self, folder: Path) -> None:
+        (folder / REPORT_NAME).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+class Evaluation(Record):
+    format_version: int = FORMAT_VERSION
+    data: str
+    tokens: int
+    metrics: Metrics
+
+
+def provenance(options: Options) -> dict[str, Any]:
+    """The fields of a Stage that let someone repeat it."""
+    libraries = {name: metadata.version(name) for name in ("torch", "transformers")}
+    return {
+        "options": options.model_dump(exclude=_PRIVATE_OPTIONS),
+        "versions": {"ffn_surgery": __version__, **libraries},
+    }

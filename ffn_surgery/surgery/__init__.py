@@ -1,0 +1,1 @@
+"""Finding MLPs, planning their replacement, and replacing them layer by layer."""

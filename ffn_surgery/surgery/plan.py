@@ -1,0 +1,60 @@
+"""Make the plan from a model without weights, and rehearse it there."""
+
+import torch
+from transformers import PreTrainedModel
+
+from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.modeling_swiglu import SwiGLU, graft
+from ffn_surgery.surgery.discover import GATED, discover
+from ffn_surgery.surgery.patching import sharing_weights
+from ffn_surgery.surgery.probe import probe_inputs
+from ffn_surgery.surgery.site import Plan
+from ffn_surgery.surgery.trace import noise_from_linears, trace
+from ffn_surgery.surgery.verify import REPORT_IT, check_grafts
+
+
+def make_plan(model: PreTrainedModel) -> Plan:
+    """`model` may be a skeleton: no linear's weights are read. It is left unchanged."""
+    architecture = type(model).__name__
+    with explained(f"Cannot run {architecture} on a probe input", REPORT_IT):
+        inputs = probe_inputs(model)
+        with noise_from_linears(model):
+            sites, skipped = discover(model, trace(model, inputs))
+
+    rehearsal = sharing_weights(model)
+    for site in sites:
+        with torch.device("meta"):
+            graft(rehearsal.base_model, site.spec(), SwiGLU(site.features, site.width))
+    with (
+        explained(f"{architecture} does not run with SwiGLU blocks", REPORT_IT),
+        noise_from_linears(rehearsal),
+    ):
+        check_grafts(rehearsal, inputs, sites)
+
+    before = model.num_parameters()
+    return Plan(
+        architecture=architecture,
+        parameters_before=before,
+        parameters_after=before + sum(s.parameters_after - s.parameters_before for s in sites),
+        sites=tuple(sites),
+        skipped=tuple(skipped),
+    )
+
+
+def require_sites(plan: Plan) -> None:
+    if plan.sites:
+        return
+    if any(item.reason == GATED for item in plan.skipped):
+        raise SurgeryError(
+            f"This {plan.architecture} is already gated, so there is nothing to convert.",
+            "Use it as it is, or give a model with plain GELU or ReLU MLPs.",
+        )
+    raise SurgeryError(
+        f"This {plan.architecture} has no MLP that can be converted.",
+        "`python -m ffn_surgery inspect MODEL` shows what was skipped and why.",
+    )
+
+
+def least_tokens(plan: Plan) -> int:
+    """With fewer rows than units, the data cannot say which units are redundant."""
+    return max(1000, *(site.hidden for site in plan.sites))

@@ -1,0 +1,134 @@
+"""Step through a model layer by layer, at the cost of one pass over the data.
+
+The model's own forward always runs, so masks, positions and whatever else it prepares are right
+for any architecture. Finished layers return at once with the saved output of the latest of them.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+
+from ffn_surgery.surgery.patching import replaced_forward
+from ffn_surgery.surgery.residual import ResidualWatch
+from ffn_surgery.surgery.site import Site
+from ffn_surgery.surgery.verify import agree, observe
+from ffn_surgery.tasks.task import Batch
+
+
+class Capture(NamedTuple):
+    """One MLP's input, and the residual stream once its output is added: (unmasked rows, d)."""
+
+    inputs: Tensor
+    stream: Tensor
+
+
+class _LayerDone(BaseException):
+    """Ends a forward pass early. It is no Exception, so that a model's code cannot swallow it."""
+
+
+def _copy_to(device: torch.device | str, nested: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), nested)
+
+
+class Replay:
+    """Reads the sites of one model, in the order that they run."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        batches: Sequence[Batch],
+        sites: Sequence[Site],
+        skip_finished: bool,
+    ) -> None:
+        self.model, self.batches, self.sites = model, batches, list(sites)
+        self.skip_finished = skip_finished
+        self._finished: set[str] = set()
+        # For each batch, the latest output of each stack of layers.
+        self._saved: list[dict[str, Any]] = [{} for _ in batches]
+
+    def read(self, site: Site, without_mlp: bool = False) -> Iterator[Capture]:
+        """One capture for each batch. `without_mlp` leaves the MLP's output out of the stream."""
+        position = self.sites.index(site)
+        settled = position if without_mlp else position + 1
+        unsettled = {later.layer for later in self.sites[settled:]}
+        finishing = {earlier.layer for earlier in self.sites[:settled]} - unsettled - self._finished
+        if not self.skip_finished:
+            finishing = set()
+        for batch, saved in zip(self.batches, self._saved, strict=True):
+            with ExitStack() as stack:
+                self._fast_forward(stack, saved, finishing)
+                capture = self._capture(stack, site, batch, without_mlp)
+            yield capture
+        self._finished |= finishing
+
+    def _module(self, path: str) -> nn.Module:
+        return self.model.base_model.get_submodule(path)
+
+    def _fast_forward(self, stack: ExitStack, saved: dict[str, Any], finishing: set[str]) -> None:
+        def save(key: str, module: nn.Module, args: Any, output: Any) -> None:
+            saved[key] = _copy_to("cpu", output)
+
+        def constant(output: Any, *args: Any, **kwargs: Any) -> Any:
+            return output
+
+        restored = _copy_to(self.model.device, saved)
+        for layer in self._finished | finishing:
+            key, module = layer.rpartition(".")[0], self._module(layer)
+            if layer in finishing:
+                stack.enter_context(module.register_forward_hook(partial(save, key)))
+            else:
+                stack.enter_context(replaced_forward(module, partial(constant, restored[key])))
+
+    @torch.no_grad()
+    def _capture(self, stack: ExitStack, site: Site, batch: Batch, without_mlp: bool) -> Capture:
+        first, second, layer = map(self._module, (site.first, site.second, site.layer))
+        inputs: list[Tensor] = []
+        watch = ResidualWatch()
+
+        def follow(module: nn.Module, args: Any, output: Tensor) -> None:
+            stack.enter_context(watch.following(output))
+
+        def stop(*_: Any) -> None:
+            raise _LayerDone
+
+        def zeros(features: int, x: Tensor) -> Tensor:
+            return x.new_zeros(*x.shape[:-1], features)
+
+        if without_mlp:
+            stack.enter_context(replaced_forward(first, partial(zeros, 1)))
+            stack.enter_context(replaced_forward(self._module(site.activation), lambda x: x))
+            stack.enter_context(replaced_forward(second, partial(zeros, site.features)))
+        stack.enter_context(
+            first.register_forward_pre_hook(lambda _, x: inputs.append(x[0].clone()))
+        )
+        stack.enter_context(second.register_forward_hook(follow))
+        stack.enter_context(layer.register_forward_hook(stop))
+        batch = batch.to(self.model.device)
+        with suppress(_LayerDone):
+            self.model(**batch.inputs)
+        return Capture(batch.unmasked(inputs[0]), batch.unmasked(watch.stream))
+
+
+def can_skip_finished(model: PreTrainedModel, batch: Batch, sites: Sequence[Site]) -> bool:
+    """Whether skipping finished layers changes nothing.
+
+    It does change things where a layer passes on more than its output. Such a model is run from
+    the start for every site, which is slower and always right.
+    """
+    batch = batch.to(model.device)
+    expected = observe(model, batch.inputs, [site.first for site in sites])
+    replay = Replay(model, [batch], sites, skip_finished=True)
+    try:
+        return all(
+            agree(capture.inputs, batch.unmasked(expected[site.first][0]), tolerance=1e-5)
+            for site in sites
+            for capture in replay.read(site)
+        )
+    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):
+        return False

@@ -1,0 +1,55 @@
+"""The types that describe a plan. They are stored in report.json and need no torch."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Site(Record):
+    """One MLP and the block that replaces it. Paths start at the model's `base_model`."""
+
+    layer: str
+    first: str
+    activation: str
+    second: str
+    activation_name: str
+    features: int
+    hidden: int
+    bias: bool
+    down_bias: bool
+    exact_width: float
+    width: int
+    parameters_before: int
+    parameters_after: int
+
+    def spec(self) -> dict[str, Any]:
+        """What `graft` needs. It is kept in the converted model's config.json."""
+        needed = {"first", "activation", "second", "features", "width", "bias", "down_bias"}
+        return self.model_dump(include=needed)
+
+
+class Skipped(Record):
+    """A linear layer that is, or may be, part of an MLP, and that stays as it is."""
+
+    path: str
+    reason: str
+
+
+class Plan(Record):
+    architecture: str
+    parameters_before: int
+    parameters_after: int
+    sites: tuple[Site, ...]
+    skipped: tuple[Skipped, ...]
+
+
+class BlockFit(Record):
+    """Relative errors in the Fisher metric, on rows kept out of the fit."""
+
+    path: str
+    solved_error: float
+    refined_error: float

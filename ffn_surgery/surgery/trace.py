@@ -1,0 +1,112 @@
+"""Record the data flow of one forward pass, with each linear layer as a single step."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ffn_surgery.surgery.linears import is_linear, weight_of
+from ffn_surgery.surgery.patching import replaced_forward, tensors_in
+
+# Operations that keep every value and its place in the last dimension. Dropout is off.
+_TRANSPARENT = {"view", "_unsafe_view", "_reshape_alias", "alias", "detach", "clone", "_to_copy"}
+_UNTAGGED_POINTWISE = {"hardswish", "hardswish_", "_prelu_kernel"}
+
+
+def is_transparent(operation: Any) -> bool:
+    return operation.overloadpacket.__name__ in _TRANSPARENT
+
+
+@dataclass(eq=False)
+class Step:
+    """One operation, or one call of a linear layer."""
+
+    name: str
+    sources: list["Step"]
+    linear: bool = False
+    transparent: bool = False
+    pointwise: bool = False
+    shape: tuple[int, ...] = ()
+    users: list["Step"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a module: the shape of its first input, and the steps that ran inside."""
+
+    input_shape: tuple[int, ...]
+    steps: range
+
+
+class Trace(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.calls: dict[nn.Module, list[Call]] = defaultdict(list)
+        # Holding each tensor stops its id from being used again.
+        self._producers: dict[int, tuple[Step, Tensor]] = {}
+        self._open_calls: list[tuple[tuple[int, ...], int]] = []
+        self._inside_linear = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not self._inside_linear and tensors_in(result):
+            step = self._record(func.overloadpacket.__name__, (args, kwargs), result)
+            step.transparent = is_transparent(func)
+            step.pointwise = torch.Tag.pointwise in func.tags or step.name in _UNTAGGED_POINTWISE
+        return result
+
+    def _record(self, name: str, inputs: object, outputs: object) -> Step:
+        known = (self._producers.get(id(tensor)) for tensor in tensors_in(inputs))
+        step = Step(name, [entry[0] for entry in known if entry])
+        for source in step.sources:
+            source.users.append(step)
+        for tensor in tensors_in(outputs):
+            self._producers[id(tensor)] = step, tensor
+            step.shape = tuple(tensor.shape)
+        self.steps.append(step)
+        return step
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = tensors_in((args, kwargs))
+        self._open_calls.append((tuple(inputs[0].shape) if inputs else (), len(self.steps)))
+        self._inside_linear = is_linear(module)
+
+    def _leave(self, path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if is_linear(module):
+            self._inside_linear = False
+            self._record(path, (args, kwargs), output).linear = True
+        shape, first_step = self._open_calls.pop()
+        self.calls[module].append(Call(shape, range(first_step, len(self.steps))))
+
+
+def trace(model: nn.Module, inputs: Mapping[str, Any]) -> Trace:
+    recorder = Trace()
+    with ExitStack() as stack:
+        for path, module in model.named_modules():
+            leave = partial(recorder._leave, path)
+            stack.enter_context(module.register_forward_pre_hook(recorder._enter, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))
+        with torch.no_grad(), recorder:
+            model(**inputs)
+    return recorder
+
+
+@contextmanager
+def noise_from_linears(model: nn.Module) -> Iterator[None]:
+    """Make each linear return noise, so that a model without weights runs, and runs at once."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(features: int, x: Tensor) -> Tensor:
+        return torch.randn(*x.shape[:-1], features, generator=generator).to(x)
+
+    with ExitStack() as stack:
+        for module in filter(is_linear, model.modules()):
+            stack.enter_context(replaced_forward(module, partial(noise, len(weight_of(module)))))
+        yield

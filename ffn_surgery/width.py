@@ -1,0 +1,27 @@
+"""The width rule: how many units a SwiGLU block gets, so that its parameters match an MLP's."""
+
+TOLERANCE = 0.005
+MULTIPLES = (256, 128, 64, 32, 16, 8, 4, 2)
+
+
+def parameter_count(features: int, width: int, bias: bool, down_bias: bool, gated: bool) -> int:
+    """The parameters of a plain MLP, or of a SwiGLU block if `gated`."""
+    projections = 2 if gated else 1
+    return width * (projections * (features + bias) + features) + features * down_bias
+
+
+def exact_width(features: int, hidden: int, bias: bool) -> float:
+    """The fractional width at which the counts are equal: about 2/3 of `hidden`."""
+    return hidden * (2 * features + bias) / (3 * features + 2 * bias)
+
+
+def matched_width(features: int, hidden: int, bias: bool, down_bias: bool) -> int:
+    """Round to the largest multiple that keeps the count within the tolerance."""
+    exact = exact_width(features, hidden, bias)
+    original = parameter_count(features, hidden, bias, down_bias, gated=False)
+    for multiple in MULTIPLES:
+        width = round(exact / multiple) * multiple
+        count = parameter_count(features, width, bias, down_bias, gated=True)
+        if abs(count - original) <= TOLERANCE * original:
+            return width
+    return max(1, round(exact))
