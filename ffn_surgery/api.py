@@ -9,38 +9,54 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ffn_surgery.config import COMMANDS, PathLike
+from ffn_surgery.config import COMMANDS, Options, PathLike
+from ffn_surgery.errors import SurgeryError
 
 if TYPE_CHECKING:
     from ffn_surgery.report.schema import Evaluation, Report
     from ffn_surgery.surgery.site import Plan
 
 
-def call(command: str, **given: Any) -> Any:
-    options = COMMANDS[command].resolve(**given)
-    return import_module(f"ffn_surgery.commands.{command}").run(options)
+def execute(command: str, options: Options) -> Any:
+    import torch
+
+    try:
+        return import_module(f"ffn_surgery.commands.{command}").run(options)
+    except (MemoryError, RuntimeError) as error:
+        # Only the GPU's allocator has an exception class of its own.
+        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not exhausted and "can't allocate memory" not in str(error):
+            raise
+        raise SurgeryError(
+            f"`{command}` ran out of memory.",
+            "Lower --tokens, --batch-tokens or --max-length, or use a device with more memory.",
+        ) from error
+
+
+def _call(command: str, **given: Any) -> Any:
+    return execute(command, COMMANDS[command].resolve(**given))
 
 
 def inspect(model: PathLike, **options: Any) -> Plan:
     """The plan for a model: each MLP, its new width, and what is skipped. No weights are loaded."""
-    return call("inspect", model=model, **options)
+    return _call("inspect", model=model, **options)
 
 
 def convert(model: PathLike, out: PathLike, **options: Any) -> Report:
     """Replace each MLP with a SwiGLU block distilled from it, and write the model to `out`."""
-    return call("convert", model=model, out=out, **options)
+    return _call("convert", model=model, out=out, **options)
 
 
 def recover(converted: PathLike, out: PathLike, **options: Any) -> Report:
     """Distil the original into a converted model end to end, and write the best to `out`."""
-    return call("recover", converted=converted, out=out, **options)
+    return _call("recover", converted=converted, out=out, **options)
 
 
 def evaluate(converted: PathLike, **options: Any) -> Evaluation:
     """Compare a converted model with its original."""
-    return call("evaluate", converted=converted, **options)
+    return _call("evaluate", converted=converted, **options)
 
 
 def export(converted: PathLike, out: PathLike, **options: Any) -> Report:
     """Write a converted model to `out`, in another `dtype` if one is given."""
-    return call("export", converted=converted, out=out, **options)
+    return _call("export", converted=converted, out=out, **options)

@@ -6,26 +6,24 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ffn_surgery.api import call
+from ffn_surgery.api import execute
 from ffn_surgery.config import COMMANDS, Options
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.progress import is_main_process
 from ffn_surgery.version import __version__
 
-# The libraries' own bars and advice would bury ours. A user's setting wins.
-_QUIET_LIBRARIES = {"TRANSFORMERS_VERBOSITY": "error", "DATASETS_VERBOSITY": "critical"}
 _POSITIONAL_ORDER = "model", "converted", "out"
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
-    as_json = arguments.pop("json")
-    for name, value in _QUIET_LIBRARIES.items():
-        os.environ.setdefault(name, value)
+    command, as_json = arguments.pop("command"), arguments.pop("json")
     try:
-        result = call(**arguments)
-    except SurgeryError as error:
+        options = COMMANDS[command].resolve(**arguments)
+        _quieten_libraries()
+        result = execute(command, options)
+    except (SurgeryError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -34,6 +32,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if is_main_process():
         _print(result, as_json)
     return 0
+
+
+def _quieten_libraries() -> None:
+    """Their advice and bars would bury ours. Downloads keep their bars; a user's setting wins."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("DATASETS_VERBOSITY", "critical")
+    from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
+    from transformers.utils.logging import disable_progress_bar
+
+    if not are_progress_bars_disabled():
+        disable_progress_bar()
+        enable_progress_bars()
 
 
 def _print(result: Any, as_json: bool) -> None:

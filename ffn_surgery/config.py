@@ -20,6 +20,12 @@ def _as_text(value: object) -> object:
     return str(Path(text).expanduser()) if text.startswith("~/") else text
 
 
+def _as_number(value: object) -> object:
+    """Read `2e5`, which YAML and the shell both pass on as text."""
+    return float(value) if isinstance(value, str) else value
+
+
+Count = Annotated[int, BeforeValidator(_as_number)]
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Out = Annotated[Location, Field(description="the folder to create; it must be new or empty")]
 Converted = Annotated[Location, Field(description="a converted model: a folder or a hub name")]
@@ -60,17 +66,17 @@ class DataOptions(Options):
     split: str | None = Field(None, description="the split of a dataset, if not `train`")
     text_column: str | None = Field(None, description="the column to read, where it is ambiguous")
     prefix: str = Field("", description="text to put before each row")
-    tokens: int = Field(200_000, gt=0, description="tokens to fit on; less data is used whole")
+    tokens: Count = Field(128_000, ge=512, description="tokens to fit on; less data is used whole")
     max_length: int | None = Field(
         None, ge=8, description="longest window, in tokens; by default the model's, up to 2048"
     )
-    batch_tokens: int = Field(1024, gt=0, description="tokens in one forward pass")
+    batch_tokens: Count = Field(1024, gt=0, description="tokens in one forward pass")
     device: str | None = Field(None, description="a torch device; by default a GPU if there is one")
     seed: int = Field(0, ge=0, lt=2**31, description="seed for sampling and shuffling")
 
 
 class FitOptions(DataOptions):
-    held_out_tokens: int = Field(8192, ge=64, description="further tokens, kept for measuring")
+    held_out_tokens: Count = Field(8192, ge=64, description="further tokens, kept for measuring")
 
 
 class InspectOptions(Options):
@@ -105,7 +111,9 @@ class RecoverOptions(ComparisonOptions, FitOptions):
 class EvaluateOptions(ComparisonOptions):
     """Compare a converted model with its original."""
 
-    tokens: int = Field(32_768, ge=64, description="tokens to measure on; less data is used whole")
+    tokens: Count = Field(
+        32_768, ge=64, description="tokens to measure on; less data is used whole"
+    )
 
 
 class ExportOptions(Options):

@@ -118,7 +118,9 @@ def _main_class(source: Source, config_class: Any, heads: dict[str, Any]) -> Any
     stock = getattr(transformers, saved, None)
     if getattr(stock, "config_class", None) is config_class:
         return stock
-    decoder_only = "AutoModelForMaskedLM" not in heads and "AutoModelForSeq2SeqLM" not in heads
+    decoder_only = "AutoModelForMaskedLM" not in heads and not source.config.get(
+        "is_encoder_decoder"
+    )
     causal = saved.endswith("ForCausalLM") or (not saved and decoder_only)
     if found := (causal and heads.get("AutoModelForCausalLM")) or heads.get("AutoModel"):
         return found

@@ -66,6 +66,8 @@ class Loader:
         Unlike the meta device, it also runs code whose control flow depends on values.
         """
         model_class, config = self._builders[1], copy.deepcopy(self.config)
+        # The grouped kernels for experts need real strides.
+        config._experts_implementation = "eager"
         with explained(f"Cannot build {self.source.name}", _DAMAGED):
             with init_empty_weights(include_buffers=False):
                 model = model_class._from_config(config, dtype=torch.float32)

@@ -42,7 +42,7 @@ def run(options: ConvertOptions) -> Report:
         corpus = task.read(options, demand) if options.data else None
         output.require_space(plan.parameters_after * source.dtype.itemsize)
         original = loader.model(device)
-        task.check(original)
+        task.check(original, options)
         check_mlps(original, probe_inputs(original), plan.sites)
         origin = Origin(
             name=None if source.folder else source.name,

@@ -19,6 +19,7 @@ def run(options: EvaluateOptions) -> Evaluation:
     corpus = task.read(options, demand) if options.data else None
     original = converted.load_original(original_loader, device)
     model = converted.loader.model(device)
+    task.check(original, options)
     corpus = corpus or task.sample(original, options, demand, SOLO)
 
     with progress("Evaluating", len(corpus.train)) as advance:

@@ -32,6 +32,7 @@ def run(options: RecoverOptions) -> Report:
         corpus = task.read(options, demand) if options.data else None
         original = converted.load_original(original_loader, accelerator.device)
         model = loader.model(accelerator.device)
+        task.check(original, options)
         corpus = corpus or task.sample(original, options, demand, team)
 
         outcome = train(model, original, task, corpus, dtype, options, accelerator)

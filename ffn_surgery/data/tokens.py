@@ -17,6 +17,8 @@ Encode = Callable[[list[str]], list[list[int]]]
 
 # A generous bound: English has about 4, and indented code can have 10.
 _CHARACTERS_PER_TOKEN = 16
+# Tokens of one document are alike, so windows are picked from a stream several times too long.
+_SURPLUS, _LARGEST_SURPLUS = 7, 3_000_000
 _HUB_CHARACTERS = 50_000_000
 _LARGEST_HELD_OUT_SHARE = 0.1
 
@@ -24,12 +26,14 @@ _LARGEST_HELD_OUT_SHARE = 0.1
 def read_tokens(
     options: DataOptions, encode: Encode, purpose: str, held_out_tokens: int
 ) -> tuple[Tensor, Tensor]:
-    """(train, held out). Which text is held out depends on neither the seed nor the purpose.
+    """(train, held out), where train may be longer than `options.tokens`.
 
-    So text that `convert` fitted on cannot later flatter a model in `recover`.
+    Which text is held out depends on neither the seed nor the purpose, so text that `convert`
+    fitted on cannot later flatter a model in `recover`.
     """
     source = options.data or ""
-    wanted = options.tokens + held_out_tokens
+    surplus = min(_SURPLUS * options.tokens, _LARGEST_SURPLUS)
+    wanted = options.tokens + surplus + held_out_tokens
     reserve = Sample("held out", held_out_tokens * _CHARACTERS_PER_TOKEN)
     pool = Sample(f"{purpose} {options.seed}", wanted * _CHARACTERS_PER_TOKEN)
     unread = float("inf") if is_local(source) else _HUB_CHARACTERS + wanted * _CHARACTERS_PER_TOKEN
@@ -49,7 +53,7 @@ def read_tokens(
     reserved = _encode(reserve, encode, held_out_tokens)
     held_out = _joined(reserved.values())
     train = _joined(ids for passage, ids in encoded.items() if passage not in reserved)
-    train = torch.cat([train, held_out[held_out_tokens:]])[: options.tokens]
+    train = torch.cat([train, held_out[held_out_tokens:]])
     if len(train) < options.tokens:
         log(f"The data gives {len(train):,} of the {options.tokens:,} tokens asked for.")
     return train, held_out[:held_out_tokens]

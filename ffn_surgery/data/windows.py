@@ -1,28 +1,38 @@
 """Cut a stream of token ids into batches of windows."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+# Short windows show more documents for the same tokens. Long ones cover every position.
+_SHORT_SHARES = {128: 0.45, 256: 0.35}
+_LONG_SHARE = 0.2
+
 
 def windows(
-    stream: Tensor, max_length: int, batch_tokens: int, opening: Sequence[int]
+    stream: Tensor, tokens: int, max_length: int, batch_tokens: int, opening: Sequence[int]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """(ids, mask) pairs. Every window starts with `opening`, and only the last one is padded.
+    """(ids, mask) pairs that hold `tokens` of the stream's tokens, or all if it has fewer.
 
-    Half of the tokens go into long windows, to cover every position. The other half go into
-    short ones, because the first positions behave unlike the rest and need examples too.
+    The windows are spread evenly over the stream, and each starts with `opening`. Only the last
+    batch can have padding.
     """
+    tokens = min(tokens, len(stream))
     start = torch.tensor(opening, dtype=torch.long)
-    used = {min(max_length, max(16, max_length // 8)): 0, max_length: 0}
-    while len(stream):
-        length = min(used, key=used.__getitem__)
-        body = length - len(start)
-        size = max(1, batch_tokens // length) * body
-        rows = [torch.cat([start, row]) for row in stream[:size].split(body)]
+    shares: dict[int, float] = defaultdict(float)
+    for length, share in (*_SHORT_SHARES.items(), (max_length, _LONG_SHARE)):
+        shares[min(length, max_length)] += share
+    used: Counter[int] = Counter()
+    while used.total() < tokens:
+        length = min(shares, key=lambda length: used[length] / shares[length])
+        rows: list[Tensor] = []
+        while len(rows) < max(1, batch_tokens // length) and used.total() < tokens:
+            offset = used.total() * len(stream) // tokens
+            size = min(length - len(start), tokens - used.total())
+            rows.append(torch.cat([start, stream[offset : offset + size]]))
+            used[length] += size
         masks = [torch.ones(len(row), dtype=torch.bool) for row in rows]
         yield pad_sequence(rows, batch_first=True), pad_sequence(masks, batch_first=True)
-        used[length] += size
-        stream = stream[size:]

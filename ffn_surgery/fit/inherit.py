@@ -1,6 +1,7 @@
 """Step 1: write each of the MLP's units as a gated unit, at the full width."""
 
-from itertools import product
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +15,19 @@ _GELU_SLOPE = 1.702
 _RELU_SHARPNESS = 12.0
 
 
+class _Form(NamedTuple):
+    error: float
+    slope: Tensor
+    up_weight: Tensor
+    up_bias: Tensor | None
+
+
 def inherit(mlp: MLP, rows: Rows) -> GatedProjection:
     """Units that approximate `activation(z)`, so the MLP's second matrix still applies to them.
 
-    `silu(βz) / β` is SiLU at β = 1, near GELU at 1.702 and near ReLU for large β. Multiplied by
-    z, it is near squared ReLU. The form is chosen by its error, so no activation is known by name.
+    `silu(βz) / β` is SiLU at β = 1, near GELU at 1.702 and near ReLU for large β. Up is then 1,
+    or else a multiple of z: that gives squared ReLU, and serves where nothing can stand in for a
+    missing bias. The form is chosen by its error, so no activation is known by name.
     """
     z = mlp.preactivation(rows.inputs)
     wanted = mlp.activation(z.clone())
@@ -27,20 +36,26 @@ def inherit(mlp: MLP, rows: Rows) -> GatedProjection:
     # The floor keeps the slope of a dead or constant unit finite.
     sharp = _RELU_SHARPNESS / spread.clamp(min=max(0.05 * float(spread.mean()), 1e-3))
 
-    def error(form: tuple[Tensor, bool]) -> float:
-        slope, squared = form
-        units = functional.silu(slope * z) / slope * (z if squared else 1)
+    weight, bias = mlp.first, mlp.first_bias
+    if bias is None:
+        constant = _constant_direction(rows).expand_as(weight), None
+    else:
+        constant = torch.zeros_like(weight), ones
+    nearly_one = functional.linear(rows.inputs, *constant)
+
+    def forms() -> Iterator[_Form]:
+        for slope in (ones, _GELU_SLOPE * ones, sharp):
+            gate = functional.silu(slope * z) / slope
+            yield _Form(error(gate * nearly_one), slope, *constant)
+            squared = gate * z
+            scale = rows.mean(squared * wanted) / rows.mean(squared.square()).clamp(min=1e-20)
+            up = weight * scale[:, None], None if bias is None else bias * scale
+            yield _Form(error(squared * scale), slope, *up)
+
+    def error(units: Tensor) -> float:
         return float(rows.mean((units - wanted).square()).sum())
 
-    slope, squared = min(product((ones, _GELU_SLOPE * ones, sharp), (False, True)), key=error)
-
-    weight, bias = mlp.first, mlp.first_bias
-    if squared:
-        up_weight, up_bias = weight, bias
-    elif bias is not None:
-        up_weight, up_bias = torch.zeros_like(weight), ones
-    else:
-        up_weight, up_bias = _constant_direction(rows).expand_as(weight), None
+    _, slope, up_weight, up_bias = min(forms(), key=lambda form: form.error)
     state = {
         "gate_proj.weight": weight * slope[:, None],
         "up_proj.weight": up_weight / slope[:, None],

@@ -10,7 +10,7 @@ from torch.nn import functional
 CHUNK_ROWS = 4096
 
 # The share of the identity mixed into the metric: it is estimated from few tokens.
-_METRIC_DAMPING = 0.05
+_METRIC_DAMPING = 0.02
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from ffn_surgery.progress import Advance
 from ffn_surgery.schedule import evenly_spaced, rate_factor
 
 _BATCH_ROWS = 512
-_LEAST_STEPS = 20
+_LEAST_STEPS = 5
 _VALIDATIONS = 6
 
 # Each rate is relative to the scale of what it moves, so one set serves every model.
-_GATE_RATE, _UP_RATE, _DOWN_RATE, _BIAS_RATE = 0.007, 0.004, 0.02, 0.0025
+_GATE_RATE, _UP_RATE, _DOWN_RATE, _BIAS_RATE = 0.006, 0.003, 0.02, 0.002
 
 
 @torch.no_grad()
@@ -82,10 +82,10 @@ class _Coordinates:
         """The same function in these axes, with each up unit scaled to a size of 1 for good."""
         block = copy.deepcopy(block)
         up, down = block.gated.up_proj, block.down_proj
-        up.weight /= self.up_size[:, None]
-        down.weight *= self.up_size
+        up.weight.div_(self.up_size[:, None])
+        down.weight.mul_(self.up_size)
         if up.bias is not None:
-            up.bias /= self.up_size
+            up.bias.div_(self.up_size)
         _change_axes(block, self.inverse.T, self.centre, self.root.T)
         return block.requires_grad_(True)
 
@@ -99,7 +99,7 @@ def _change_axes(block: SwiGLU, inward: Tensor, origin: Tensor, outward: Tensor)
     """Make `block` compute `outward @ f(inward @ x + origin)`, where it computed `f(x)`."""
     for linear in (block.gated.gate_proj, block.gated.up_proj):
         if linear.bias is not None:
-            linear.bias += linear.weight @ origin
+            linear.bias.add_(linear.weight @ origin)
         linear.weight.copy_(linear.weight @ inward)
     for tensor in block.down_proj.parameters():
         tensor.copy_(outward @ tensor)

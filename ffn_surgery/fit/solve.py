@@ -10,7 +10,8 @@ from torch import Tensor
 from ffn_surgery.fit.problem import Rows
 
 # The original weights count for about this many rows. With few rows, they decide.
-_PRIOR_ROWS = 50
+_PRIOR_ROWS = 500
+_ROUNDING = 1e-8
 
 
 def ridge_for(gram: Tensor, share: float) -> float:
@@ -20,12 +21,14 @@ def ridge_for(gram: Tensor, share: float) -> float:
 
 @dataclass(frozen=True)
 class NormalEquations:
-    """`gram @ W = cross` for W of (units, d), in float64, with the ridge already added."""
+    """`gram @ W = cross` for W of (units, d), in float64. `prior` is the original W."""
 
     gram: Tensor
     cross: Tensor
     unit_mean: Tensor
     target_mean: Tensor
+    prior: Tensor
+    rows: int
 
     @classmethod
     def gather(
@@ -47,11 +50,19 @@ class NormalEquations:
             unit_sum += (scaled * scale).sum(0)
         offset = unit_sum / rows.weights.sum() * intercept
         gram -= torch.outer(unit_sum, offset)
-        ridge = ridge_for(gram, max(1e-4, _PRIOR_ROWS / len(rows)))
+        # If the rows are all alike, what is left is rounding error. This outweighs it.
+        gram.diagonal().add_(_ROUNDING * rows.weights.sum() * shift.square().mean())
+        return cls(gram, cross, shift + offset, target_mean.double(), prior.T, len(rows))
+
+    def with_ridge(self, share: float = 0.0) -> tuple[Tensor, Tensor]:
+        """(gram, cross), pulled towards the prior by `share` more than so few rows need."""
+        ridge = ridge_for(self.gram, share + _PRIOR_ROWS / self.rows)
+        gram = self.gram.clone()
         gram.diagonal().add_(ridge)
-        return cls(gram, cross + ridge * prior.T, shift + offset, target_mean.double())
+        return gram, self.cross + ridge * self.prior
 
     def solve(self, kept: Tensor) -> tuple[Tensor, Tensor]:
         """The weight (d, kept) and the bias (d,) of the best down projection from these units."""
-        weight = torch.linalg.solve(self.gram[kept][:, kept], self.cross[kept]).T
+        gram, cross = self.with_ridge()
+        weight = torch.linalg.solve(gram[kept][:, kept], cross[kept]).T
         return weight.float(), (self.target_mean - weight @ self.unit_mean[kept]).float()

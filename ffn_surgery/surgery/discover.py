@@ -196,6 +196,6 @@ class _Finder:
         for path, module in self.modules.items():
             if is_linear(module) and module not in self.trace.calls:
                 yield Skipped(path=self.relative(path), reason=NEVER_RAN)
-            elif type(module).__name__.endswith("Experts") and any(module.parameters(False)):
+            elif type(module).__name__.endswith("Experts") and list(module.parameters(False)):
                 reason = "its experts are stored as one tensor, not as linear layers"
                 yield Skipped(path=self.relative(path), reason=reason)

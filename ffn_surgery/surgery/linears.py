@@ -5,7 +5,10 @@ from transformers.pytorch_utils import Conv1D
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | Conv1D) and not any(module.children())
+    """Some routers subclass nn.Linear and return more than a product; their names say so."""
+    kind = type(module)
+    plain = kind.forward in (nn.Linear.forward, Conv1D.forward) or kind.__name__.endswith("Linear")
+    return isinstance(module, nn.Linear | Conv1D) and plain and not list(module.children())
 
 
 def weight_of(linear: nn.Module) -> Tensor:

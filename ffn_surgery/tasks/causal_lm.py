@@ -12,7 +12,7 @@ from ffn_surgery.config import DataOptions
 from ffn_surgery.data.sources import public_name
 from ffn_surgery.data.tokens import distinct_contexts, read_tokens
 from ffn_surgery.data.windows import windows
-from ffn_surgery.errors import SurgeryError
+from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.tasks.sampling import draw, sample_tokens
 from ffn_surgery.tasks.task import Batch, Corpus, Demand
 from ffn_surgery.team import Team
@@ -31,11 +31,15 @@ class CausalLM:
     config: Any
     tokenizer: Any
 
-    def check(self, model: Any) -> None:
-        ids = torch.arange(4, 10, device=model.device).repeat(2, 1)
+    @torch.no_grad()
+    def check(self, model: Any, options: DataOptions) -> None:
+        length = self._max_length(options)
+        ids = torch.arange(length, device=model.device)[None] % 64 + 4
+        with explained(f"The model fails on a window of {length} tokens", "Lower --max-length."):
+            model.base_model(input_ids=ids, use_cache=False)
+        ids = ids[:, :8].repeat(2, 1)
         ids[1, -1] += 1
-        with torch.no_grad():
-            one, other = model(input_ids=ids, use_cache=False).logits[:, :-1].log_softmax(-1)
+        one, other = model(input_ids=ids, use_cache=False).logits[:, :-1].log_softmax(-1)
         if self.distillation_loss(one, other) > 1e-3:
             raise SurgeryError(
                 f"This {type(model).__name__} looks at later tokens, so it is not causal.",
@@ -43,7 +47,7 @@ class CausalLM:
             )
 
     def read(self, options: DataOptions, demand: Demand) -> Corpus:
-        self._max_length(options)
+        self._max_length(options)  # A bad length is refused before the data is read.
         train, held_out = read_tokens(options, self._encode, demand.purpose, demand.held_out_tokens)
         if (distinct := distinct_contexts(train)) < demand.least_tokens:
             raise SurgeryError(
@@ -73,14 +77,16 @@ class CausalLM:
         return self._corpus(train, held_out, options, "text sampled from the original")
 
     def _corpus(self, train: Tensor, held_out: Tensor, options: DataOptions, source: str) -> Corpus:
-        def batches(stream: Tensor) -> list[Batch]:
-            cut = windows(stream, self._max_length(options), options.batch_tokens, self._opening())
+        max_length, opening = self._max_length(options), self._opening()
+
+        def batches(stream: Tensor, tokens: int) -> list[Batch]:
+            cut = windows(stream, tokens, max_length, options.batch_tokens, opening)
             return [
                 Batch({"input_ids": ids, "attention_mask": mask.long(), "use_cache": False}, mask)
                 for ids, mask in cut
             ]
 
-        return Corpus(batches(train), batches(held_out), source)
+        return Corpus(batches(train, options.tokens), batches(held_out, len(held_out)), source)
 
     def _max_length(self, options: DataOptions) -> int:
         limits = (getattr(self.config, key, None) for key in _LENGTH_KEYS)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from ffn_surgery.config import DataOptions, FitOptions
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.progress import log
 from ffn_surgery.team import Team
 
 
@@ -74,17 +75,15 @@ class Demand:
 
     @classmethod
     def of(cls, options: FitOptions, purpose: str, least_tokens: int) -> "Demand":
+        """A budget that the user chose is honoured, even below what data must otherwise give."""
         if options.tokens < least_tokens:
-            raise SurgeryError(
-                f"{options.tokens:,} tokens are too few for a sound fit of this model.",
-                f"Give --tokens {least_tokens} at the very least; quality needs many times that.",
-            )
-        return cls(purpose, least_tokens, options.held_out_tokens)
+            log(f"{options.tokens:,} tokens are too few for a good fit; this is only a trial run.")
+        return cls(purpose, min(least_tokens, options.tokens // 2), options.held_out_tokens)
 
 
 class Task(Protocol):
-    def check(self, model: Any) -> None:
-        """Refuse a model that does not behave as this kind of model must."""
+    def check(self, model: Any, options: DataOptions) -> None:
+        """Refuse a model that does not behave as its kind must, or cannot run these batches."""
 
     def read(self, options: DataOptions, demand: Demand) -> Corpus:
         """Batches from `options.data`."""

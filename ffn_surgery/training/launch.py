@@ -1,13 +1,17 @@
 """Join the processes that `accelerate launch` started, and refuse layouts that are not run."""
 
+import atexit
 import os
+from datetime import timedelta
 
-from accelerate import Accelerator, DistributedDataParallelKwargs
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
-from ffn_surgery.errors import SurgeryError
-from ffn_surgery.precision import choose_device
+from ffn_surgery.errors import SurgeryError, explained
 
 _SHARDING_SWITCHES = "FSDP", "DEEPSPEED", "MEGATRON_LM"
+# The other processes wait while the first one saves and checks the model.
+_LONGEST_WAIT = timedelta(hours=1)
 
 
 def _launched_processes() -> int:
@@ -37,7 +41,14 @@ def join(device: str | None) -> Accelerator:
         )
     # Unrouted experts get no gradient in a step, and no buffer changes during training.
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
-    accelerator = Accelerator(cpu=choose_device(device).type == "cpu", kwargs_handlers=[ddp])
+    group = InitProcessGroupKwargs(backend=None, timeout=_LONGEST_WAIT)
+    on_cpu = device == "cpu" or not torch.cuda.is_available()
+    with explained("accelerate cannot start", "Check the launcher's options and `accelerate env`."):
+        accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=[ddp, group])
+    if device and accelerator.device.type != device:
+        raise SurgeryError(f"There is no `{device}` device to use.", "Leave out --device.")
+    if accelerator.num_processes > 1:
+        atexit.register(accelerator.state.destroy_process_group)
     if accelerator.num_processes != _launched_processes():
         raise SurgeryError(
             f"{_launched_processes()} processes were launched, but accelerate joined "

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Install what is needed, convert distilgpt2, and let the result write some text.
+set -euo pipefail
+out=${1:-distilgpt2-swiglu}
+[[ $out == /* ]] || out=$PWD/$out
+source "$(dirname "$0")/environment.sh"
+python -m ffn_surgery convert distilbert/distilgpt2 "$out" --config configs/quickstart.yaml
+TRANSFORMERS_VERBOSITY=error python - "$out" <<'PYTHON'
+import sys
+
+from transformers import pipeline, set_seed
+
+set_seed(0)
+write = pipeline("text-generation", sys.argv[1], trust_remote_code=True)
+print("\n" + write("The history of the city begins", max_new_tokens=40)[0]["generated_text"])
+PYTHON

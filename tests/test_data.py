@@ -1,0 +1,152 @@
+import gzip
+import json
+import random
+
+import datasets
+import pytest
+import tiny
+import torch
+from helpers import write_jsonl
+
+from ffn_surgery import SurgeryError
+from ffn_surgery.config import DataOptions
+from ffn_surgery.data.passages import PASSAGE_CHARACTERS, Sample, passages
+from ffn_surgery.data.sources import documents
+from ffn_surgery.data.tokens import read_tokens
+from ffn_surgery.data.windows import windows
+from ffn_surgery.tasks.sampling import draw
+
+TEXTS = tiny.sentences(30)
+ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+def read(source, **options):
+    return list(documents(str(source), DataOptions(**options)))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.jsonl", "\n".join(LINES).encode()),
+        ("WINDOWS.JSONL", "\r\n".join(LINES).encode("utf-8-sig")),
+        ("gaps [1].jsonl", "\n\n".join(["", '{"text": ""}', *LINES, '{"text": null}']).encode()),
+        ("capital.jsonl", "\n".join(LINES).replace('"text"', '"Text"').encode()),
+        ("only.jsonl", "\n".join(LINES).replace('"text"', '"body"').encode()),
+        ("array.json", json.dumps(ROWS, indent=2).encode()),
+        ("packed.jsonl.gz", gzip.compress("\n".join(LINES).encode(), mtime=0)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_json_as_people_save_it(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path / name) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\n \n"])
+def test_the_lines_of_a_text_file_are_running_text(encoding, newline, tmp_path):
+    (tmp_path / "a.txt").write_bytes(newline.join(TEXTS).encode(encoding))
+    assert read(tmp_path / "a.txt") == ["\n".join(TEXTS)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_text_that_is_not_utf8_is_refused(encoding, tmp_path):
+    (tmp_path / "a.txt").write_bytes("\n".join(TEXTS).encode(encoding))
+    with pytest.raises(SurgeryError, match="UTF-8"):
+        read(tmp_path / "a.txt")
+
+
+def test_parquet_with_a_column_and_a_prefix(tmp_path):
+    table = datasets.Dataset.from_dict({"en": TEXTS, "de": TEXTS[::-1]})
+    table.to_parquet(tmp_path / "a.parquet")
+    expected = [f"Q: {text}" for text in TEXTS[::-1]]
+    assert read(tmp_path / "a.parquet", text_column="DE", prefix="Q: ") == expected
+
+
+def test_a_folder_gives_its_training_split_unless_told_otherwise(tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", ROWS[:20])
+    write_jsonl(tmp_path / "test.jsonl", ROWS[20:])
+    assert read(tmp_path) == TEXTS[:20]
+    assert read(tmp_path, split="test") == TEXTS[20:]
+    with pytest.raises(SurgeryError, match="train, test"):
+        read(tmp_path, split="dev")
+
+
+def test_a_hub_name_is_streamed_with_its_configuration(tmp_path, monkeypatch):
+    write_jsonl(tmp_path / "train.jsonl", ROWS)
+    load_dataset, calls = datasets.load_dataset, []
+
+    def stand_in_for_the_hub(path, name, **arguments):
+        calls.append((path, name, arguments))
+        return load_dataset(str(tmp_path), **arguments)
+
+    monkeypatch.setattr(datasets, "load_dataset", stand_in_for_the_hub)
+    assert sorted(read("owner/corpus", data_config="en")) == sorted(TEXTS)
+    assert calls == [("owner/corpus", "en", {"streaming": True})]
+
+
+@pytest.mark.parametrize("document", [" ".join(tiny.sentences(900)), "字" * 30_000], ids=len)
+def test_a_long_row_is_cut_without_loss(document):
+    pieces = list(passages(document))
+    assert "".join(pieces) == document
+    assert max(map(len, pieces)) <= PASSAGE_CHARACTERS
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sample_ignores_order_and_repeats_and_spans_the_file(seed):
+    texts = tiny.sentences(1000, seed)
+    samples = Sample("salt", 5000), Sample("salt", 5000)
+    for sample, stream in zip(
+        samples, (texts, random.Random(seed).sample(texts * 2, 2000)), strict=True
+    ):
+        for text in stream:
+            sample.offer(text)
+    drawn = list(samples[0])
+    assert drawn == list(samples[1])
+    assert 5000 <= sum(map(len, drawn)) < 5000 + len(drawn[-1])
+    assert 300 < sum(map(texts.index, drawn)) / len(drawn) < 700
+
+
+@pytest.mark.parametrize("rows", [30, 3000])
+def test_no_run_fits_on_what_another_run_holds_out(rows, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": f"{row:030}"} for row in range(rows)])
+
+    def split(purpose, tokens, seed):
+        def encode(texts):
+            return [list(range(7 * int(text), 7 * int(text) + 7)) for text in texts]
+
+        options = DataOptions(data=data, tokens=tokens, seed=seed)
+        return [set(part.tolist()) for part in read_tokens(options, encode, purpose, 200)]
+
+    (train, held_out), (later, held_out_later) = split("convert", 9000, 0), split("recover", 999, 1)
+    assert held_out == held_out_later
+    assert not held_out & (train | later)
+    assert (len(train), len(held_out)) == ((20_800, 200) if rows == 3000 else (189, 21))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_windows_hold_every_token_once_and_reach_the_last_position(seed):
+    rng = random.Random(seed)
+    stream, opening = torch.arange(rng.randrange(4000, 6000)), [9999] * rng.randrange(2)
+    max_length = rng.choice([8, 100, 512])
+    cut = list(windows(stream, 10**6, max_length, rng.choice([1, 300, 1024]), opening))
+    body = slice(len(opening), None)
+    assert torch.equal(torch.cat([ids[:, body][mask[:, body]] for ids, mask in cut]), stream)
+    assert max(ids.shape[1] for ids, _ in cut) == max_length
+    assert all(row[: len(opening)].tolist() == opening for ids, _ in cut for row in ids)
+
+
+def test_a_small_budget_is_spread_over_the_stream_without_overlap():
+    taken = torch.cat(
+        [ids[mask] for ids, mask in windows(torch.arange(80_000), 9999, 512, 1024, [])]
+    )
+    assert len(taken) == len(taken.unique()) == 9999
+    assert (taken // 10_000).bincount().min() > 500
+
+
+def test_draws_follow_the_distribution():
+    probabilities = torch.tensor([0.0, 0.1, 0.6, 0.3, 0.0])
+    drawn = draw(probabilities.log().expand(20_000, -1), torch.Generator().manual_seed(0))
+    assert torch.allclose(drawn.bincount(minlength=5) / 20_000, probabilities, atol=0.01)
+    assert set(drawn.tolist()) == {1, 2, 3}

@@ -1,0 +1,84 @@
+import pytest
+import tiny
+import torch
+
+from ffn_surgery.surgery.distil import distil
+from ffn_surgery.surgery.plan import make_plan
+from ffn_surgery.surgery.replay import Replay, can_skip_finished
+from ffn_surgery.tasks.causal_lm import CausalLM
+from ffn_surgery.tasks.compare import compare
+from ffn_surgery.tasks.task import Batch
+
+
+def batch_of(ids, mask=None):
+    mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
+    return Batch({"input_ids": ids, "attention_mask": mask.long(), "use_cache": False}, mask)
+
+
+def task_for(model):
+    return CausalLM(model.config, tiny.tokenizer())
+
+
+def run(model, batches):
+    sites = make_plan(model).sites
+    return distil(model, task_for(model), batches, sites, torch.float32, epochs=1, seed=0)[0]
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "opt", "bloom", "falcon", "phi", "mpt"])
+def test_the_stream_is_the_layers_output_however_the_residual_is_written(model_type):
+    model = tiny.model(model_type, num_hidden_layers=3)
+    batch, sites = batch_of(tiny.ids()), make_plan(model).sites
+    hidden = model(**batch.inputs, output_hidden_states=True).hidden_states
+    assert can_skip_finished(model, batch, sites)
+    whole, partial = (Replay(model, [batch], sites, skip_finished=True) for _ in range(2))
+    for site, expected in zip(sites[:2], hidden[1:], strict=False):
+        (capture,), (rest,) = whole.read(site), partial.read(site, without_mlp=True)
+        first, activation, second = (
+            model.base_model.get_submodule(path)
+            for path in (site.first, site.activation, site.second)
+        )
+        output = second(activation(first(capture.inputs)))
+        assert torch.allclose(capture.stream, expected.flatten(0, 1), atol=1e-5)
+        assert torch.allclose(capture.stream, rest.stream + output, atol=1e-5)
+
+
+def test_the_passes_over_the_data_do_not_grow_with_depth():
+    def calls_of_the_first_layer(depth):
+        model, calls = tiny.model("gpt2", n_layer=depth), []
+        model.transformer.h[0].attn.register_forward_hook(lambda *_: calls.append(1))
+        run(model, [batch_of(tiny.ids(8, 32))] * 4)
+        return len(calls)
+
+    assert calls_of_the_first_layer(2) == calls_of_the_first_layer(6)
+
+
+def test_a_model_whose_layers_share_hidden_state_is_run_from_the_start():
+    model, side_channel = tiny.model("gpt2", n_layer=3), {}
+    layers = model.transformer.h
+    layers[0].register_forward_hook(lambda _, x, y: side_channel.update(value=y))
+    layers[2].register_forward_pre_hook(lambda _, x: (x[0] + side_channel["value"], *x[1:]))
+    batch = batch_of(tiny.ids(64, 32))
+    assert not can_skip_finished(model, batch, make_plan(model).sites)
+    assert tiny.kl(model, run(model, [batch])) < 0.05
+
+
+def test_masked_positions_never_enter_a_fit_or_a_metric():
+    model, ids = tiny.model("gpt2"), tiny.ids(64, 32)
+    mask = torch.arange(32) < torch.arange(64)[:, None] % 24 + 8
+    batches = [[batch_of(ids.where(mask, filler), mask)] for filler in (0, 77)]
+    one, other = (run(model, batch) for batch in batches)
+    for a, b in zip(one.parameters(), other.parameters(), strict=True):
+        assert torch.equal(a, b)
+    assert len({str(compare(task_for(model), one, model, batch)) for batch in batches}) == 1
+
+
+def test_metrics_equal_their_textbook_forms():
+    original, other = tiny.model("gpt2"), tiny.model("gpt2", activation_function="relu")
+    ids = tiny.ids(16, 32)
+    metrics = compare(
+        task_for(original), other, original, [batch_of(part) for part in ids.split(5)]
+    )
+    assert metrics["kl"] == pytest.approx(tiny.kl(original, other), rel=1e-3)
+    assert metrics["kl"] == pytest.approx((metrics["kl at 0-15"] + metrics["kl at 16-63"]) / 2)
+    for name, model in (("perplexity", other), ("original_perplexity", original)):
+        assert metrics[name] == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-4)

@@ -1,0 +1,33 @@
+"""Run with `pytest -m gpu`. These need no network."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from helpers import python
+
+import ffn_surgery
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gpu_is_used_by_default_and_matches_the_cpu(dtype, tmp_path):
+    source = tiny.save(tiny.model("gpt_neox").to(dtype), tmp_path / "source")
+    torch.cuda.reset_peak_memory_stats()
+    on_gpu = ffn_surgery.convert(source, tmp_path / "gpu", **tiny.QUICK | {"device": None})
+    assert torch.cuda.max_memory_allocated() > 10**6
+    on_cpu = ffn_surgery.convert(source, tmp_path / "cpu", **tiny.QUICK)
+    assert on_gpu.stages[0].after["kl"] == pytest.approx(on_cpu.stages[0].after["kl"], rel=0.25)
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_recovery_on_a_gpu_lowers_the_kl(precision, converted, out):
+    launcher = f"-m accelerate.commands.launch --num_processes 1 --mixed_precision {precision}"
+    options = "--tokens 40000 --max-length 32 --learning-rate 3e-4 --device cuda --json"
+    done = python(
+        *launcher.split(), "-m", "ffn_surgery", "recover", converted, out, *options.split()
+    )
+    stage = json.loads(done.stdout)["stages"][-1]
+    assert stage["after"]["kl"] < stage["before"]["kl"]
