@@ -44,7 +44,7 @@ def test_json_as_people_save_it(name, content, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\n \n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", " \n \n"])
 def test_the_lines_of_a_text_file_are_running_text(encoding, newline, tmp_path):
     (tmp_path / "a.txt").write_bytes(newline.join(TEXTS).encode(encoding))
     assert read(tmp_path / "a.txt") == ["\n".join(TEXTS)]

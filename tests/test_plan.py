@@ -87,6 +87,18 @@ def test_linears_that_never_ran_are_listed(tmp_path):
     assert all("crossattention" in s.path and "never ran" in s.reason for s in plan.skipped)
 
 
+def test_a_linear_with_a_forward_of_its_own_is_listed():
+    class Adapted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).roll(1, -2)
+
+    model = tiny.model("gpt_neox")
+    model.gpt_neox.layers[0].mlp.dense_4h_to_h = Adapted(128, 32)
+    plan = make_plan(model)
+    assert [site.layer for site in plan.sites] == ["layers.1"]
+    assert [item.path for item in plan.skipped] == ["layers.0.mlp.dense_4h_to_h"]
+
+
 def test_the_check_catches_an_activation_left_in_place():
     model = tiny.model("gpt2")
     sites = make_plan(model).sites
@@ -99,11 +111,11 @@ def test_the_check_catches_an_activation_left_in_place():
 
 
 def test_the_check_catches_a_linear_that_does_more_than_its_weights_say():
-    class Scaled(nn.Linear):
+    class ScaledLinear(nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
 
     model = tiny.model("gpt_neox")
-    model.gpt_neox.layers[0].mlp.dense_4h_to_h = Scaled(128, 32)
+    model.gpt_neox.layers[0].mlp.dense_4h_to_h = ScaledLinear(128, 32)
     with torch.no_grad(), pytest.raises(SurgeryError, match="does not compute a plain MLP"):
         check_mlps(model, probe_inputs(model), make_plan(model).sites)

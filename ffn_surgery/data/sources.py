@@ -35,7 +35,7 @@ def documents(source: str, options: DataOptions) -> Iterator[str]:
     with explained(f"Cannot read {source}", _ACCEPTED):
         texts = _texts(dataset.iter(batch_size=1000), options.text_column, source)
         if dataset.info.builder_name == "text":
-            yield from join_lines(options.prefix + line for line in texts)
+            yield from join_lines(options.prefix + line.rstrip() for line in texts)
         else:
             yield from (options.prefix + text for text in texts)
 

@@ -192,10 +192,13 @@ class _Finder:
         return slot
 
     def unseen(self) -> Iterator[Skipped]:
-        """What the trace cannot vouch for: linears that never ran, and stacks of experts."""
+        """What the trace cannot vouch for: linears that never ran or are custom, and experts."""
         for path, module in self.modules.items():
             if is_linear(module) and module not in self.trace.calls:
                 yield Skipped(path=self.relative(path), reason=NEVER_RAN)
+            elif isinstance(module, nn.Linear) and not is_linear(module):
+                reason = f"it is a {type(module).__name__}, which may be more than a linear layer"
+                yield Skipped(path=self.relative(path), reason=reason)
             elif type(module).__name__.endswith("Experts") and list(module.parameters(False)):
                 reason = "its experts are stored as one tensor, not as linear layers"
                 yield Skipped(path=self.relative(path), reason=reason)

@@ -49,9 +49,10 @@ def require_sites(plan: Plan) -> None:
             f"This {plan.architecture} is already gated, so there is nothing to convert.",
             "Use it as it is, or give a model with plain GELU or ReLU MLPs.",
         )
+    example = "".join(f" {item.path}: {item.reason}." for item in plan.skipped[:1])
     raise SurgeryError(
-        f"This {plan.architecture} has no MLP that can be converted.",
-        "`python -m ffn_surgery inspect MODEL` shows what was skipped and why.",
+        f"This {plan.architecture} has no MLP that can be converted.{example}",
+        "Give a model with plain GELU or ReLU MLPs; `inspect` lists all that was skipped.",
     )
 
 
