@@ -2,6 +2,7 @@ import json
 
 import pytest
 import tiny
+import torch
 from helpers import ROOT, python
 
 from ffn_surgery import SurgeryError
@@ -94,7 +95,7 @@ def test_a_faulty_config_is_explained(text, message, tmp_path):
 
 def test_running_out_of_memory_is_explained(original, out, capsys, monkeypatch):
     def exhaust(*_):
-        raise tiny.torch.OutOfMemoryError("CUDA out of memory")
+        raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr("ffn_surgery.commands.convert.distil", exhaust)
     assert main(["convert", str(original), str(out), *tiny.QUICK_FLAGS]) == 1

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GPT2LMHeadModel, pipeline
 
 import ffn_surgery
-from ffn_surgery import SurgeryError, modeling_swiglu
+from ffn_surgery import SurgeryError
 from ffn_surgery.checkpoint import save
 
 GATE = "transformer.h.0.mlp.c_fc.gate_proj.weight"
@@ -51,8 +51,8 @@ def test_it_works_without_ffn_surgery(converted, tmp_path):
 
 
 def test_the_modeling_file_is_the_packages_own(converted):
-    with open(modeling_swiglu.__file__, "rb") as source:  # noqa: PTH123
-        assert (converted / "modeling_swiglu.py").read_bytes() == source.read()
+    source = ROOT / "ffn_surgery/modeling_swiglu.py"
+    assert (converted / source.name).read_bytes() == source.read_bytes()
 
 
 @pytest.mark.parametrize("folder", ["converted", "resaved"])

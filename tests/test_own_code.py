@@ -5,6 +5,7 @@ import shutil
 import pytest
 import tiny
 from helpers import edit_json
+from transformers import AutoTokenizer
 
 import ffn_surgery
 from ffn_surgery import SurgeryError
@@ -54,7 +55,10 @@ def test_own_code_runs_only_when_asked_and_travels_with_the_export(
 
 
 def test_code_that_is_not_needed_neither_runs_nor_travels(marker, original_copy, data, out):
+    own_tokenizer = {"AutoTokenizer": [None, "home.HomeTokenizer"]}
+    edit_json(original_copy / "tokenizer_config.json", auto_map=own_tokenizer)
     ffn_surgery.convert(original_copy, out, data=data, **tiny.QUICK)
+    assert len(AutoTokenizer.from_pretrained(out, trust_remote_code=True)) == tiny.VOCABULARY
     assert not marker.exists()
     assert not (out / "home.py").exists()
 

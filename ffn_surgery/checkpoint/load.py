@@ -82,7 +82,8 @@ class Loader:
     def model(self, device: torch.device) -> PreTrainedModel:
         """In float32, frozen, with dropout off."""
         source, model_class = self.source, self._builders[1]
-        _ = source.dtype  # Refuses pickled, quantised and damaged weights before any is read.
+        # Refuse pickled, quantised and damaged weights, and fetch now what saving will need.
+        _ = source.dtype, source.licence_files
         with explained(f"Cannot load the weights of {source.name}", _DAMAGED):
             model, info = model_class.from_pretrained(
                 source.name,

@@ -24,7 +24,6 @@ from ffn_surgery.surgery.probe import probe_inputs
 from ffn_surgery.surgery.site import Site
 from ffn_surgery.surgery.verify import agree
 
-_LICENCE_FILES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"
 _WIDER = "Use bfloat16 or float32, which have a wider range than float16."
 
 
@@ -65,8 +64,11 @@ def _write(model: PreTrainedModel, loader: Loader, sites: Sequence[Site], folder
     model.save_pretrained(folder, save_original_format=False, max_shard_size="5GB")
     model.generation_config = settings
     settings.to_json_file(folder / "generation_config.json", use_diff=True)
+    if is_stock(type(loader.tokenizer)):
+        # It would point at code that was not used, and is not copied.
+        loader.tokenizer.init_kwargs.pop("auto_map", None)
     loader.tokenizer.save_pretrained(folder)
-    for path in filter(None, map(loader.source.file, _LICENCE_FILES)):
+    for path in loader.source.licence_files:
         shutil.copyfile(path, folder / path.name)
 
     for class_ in {classes.config, *classes.heads.values()}:

@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 from ffn_surgery.errors import SurgeryError, explained
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_LICENCE_FILES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"
 _UNQUANTISED = "Convert the full-precision checkpoint that it was made from, then quantise that."
 
 
@@ -102,6 +103,10 @@ class Source:
             "If you trust its files, load it in transformers and call `save_pretrained` on a new "
             "folder, which writes safetensors. If it is on the hub, check your connection.",
         )
+
+    @cached_property
+    def licence_files(self) -> list[Path]:
+        return list(filter(None, map(self.file, _LICENCE_FILES)))
 
     def _shard(self, name: str) -> Path:
         if name.endswith(".safetensors") and (path := self.file(name)):
