@@ -27,7 +27,6 @@ STOCK_LOADERS = {
     "class, our config": lambda f: GPT2LMHeadModel.from_pretrained(
         f, config=trusted_config(f), ignore_mismatched_sizes=True
     ),
-    "auto, our config": lambda f: AutoModelForCausalLM.from_pretrained(f, config=trusted_config(f)),
     "pipeline": lambda f: pipeline("text-generation", str(f)),
 }
 
@@ -60,6 +59,16 @@ def test_the_modeling_file_is_the_packages_own(converted):
 def test_a_loader_that_skips_our_code_raises_with_the_advice(loader, folder, request):
     with pytest.raises((OSError, ValueError), match="trust_remote_code=True"):
         STOCK_LOADERS[loader](request.getfixturevalue(folder))
+
+
+def test_our_config_alone_gives_the_swiglu_model_or_raises(converted):
+    # Some releases of transformers remember the classes of a config that was once trusted.
+    try:
+        model = AutoModelForCausalLM.from_pretrained(converted, config=trusted_config(converted))
+    except (OSError, ValueError) as error:
+        assert "trust_remote_code=True" in str(error)
+    else:
+        assert tiny.kl(tiny.load(converted), model) == 0
 
 
 def test_a_stock_config_cannot_load_it_either(converted, original):

@@ -57,6 +57,10 @@ def distil(
                 lambda share: advance(share * epochs),
             )
             del rows
+            if fitted.refined_error >= fitted.solved_error:
+                log(
+                    f"Refining did not help {site.first}, so it gates nothing yet. Use more tokens."
+                )
             # Rounded now, so that later blocks correct the rounding too.
             round_to(fitted.block, dtype)
             graft(converted.base_model, site.spec(), fitted.block)
