@@ -103,7 +103,9 @@ class RecoverOptions(ComparisonOptions, FitOptions):
     """Distil the original into a converted model, end to end."""
 
     out: Out
-    learning_rate: float = Field(4e-5, gt=0, description="peak learning rate")
+    learning_rate: float | None = Field(
+        None, gt=0, description="peak learning rate; by default in proportion to the weights' size"
+    )
     accumulation: int = Field(1, gt=0, description="forward passes by each process in one step")
     evaluations: int = Field(5, gt=0, description="times to measure the held-out loss")
 

@@ -60,6 +60,12 @@ def test_a_run_that_only_does_harm_returns_the_starting_model(rate, converted, d
     ).read_bytes()
 
 
+def test_the_default_rate_lowers_the_kl(converted, data, out):
+    settings = SETTINGS | {"learning_rate": None}
+    stage = ffn_surgery.recover(converted, out, data=data, **settings).stages[-1]
+    assert stage.after["kl"] < stage.before["kl"]
+
+
 def test_recovery_keeps_the_dtype_and_can_be_repeated(converted, data, tmp_path):
     ffn_surgery.export(converted, tmp_path / "half", dtype="bfloat16")
     ffn_surgery.recover(tmp_path / "half", tmp_path / "once", data=data, **SETTINGS)

@@ -39,8 +39,8 @@ def join(device: str | None) -> Accelerator:
             f"`recover` cannot be given the device `{device}`: accelerate assigns devices.",
             "Give --device cpu or cuda, and choose GPUs with CUDA_VISIBLE_DEVICES.",
         )
-    # Unrouted experts get no gradient in a step, and no buffer changes during training.
-    ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+    # Unrouted experts and idle cross-attention get no gradient in a step.
+    ddp = DistributedDataParallelKwargs(find_unused_parameters=True)
     group = InitProcessGroupKwargs(backend=None, timeout=_LONGEST_WAIT)
     on_cpu = device == "cpu" or not torch.cuda.is_available()
     with explained("accelerate cannot start", "Check the launcher's options and `accelerate env`."):

@@ -1,6 +1,7 @@
 """Distil the original into the converted model end to end, and keep the best weights seen."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from ffn_surgery.tasks.task import Batch, Corpus, Task, count_tokens
 from ffn_surgery.team import Team
 
 _GRADIENT_NORM = 1.0
+_RELATIVE_RATE = 3e-4
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ def train(
     """Leave in `model` the weights with the lowest held-out KL, which may be its own."""
     team = Team(accelerator.process_index, accelerator.num_processes)
     weights = _unfreeze(model)
-    optimizer = torch.optim.Adam(weights, options.learning_rate, betas=(0.9, 0.99), fused=True)
+    rate = options.learning_rate or _default_rate(weights)
+    optimizer = torch.optim.Adam(weights, rate, betas=(0.9, 0.99), fused=True)
     steps = _steps(corpus.train, team.size * options.accumulation, options.seed)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda s: rate_factor(s, len(steps)))
 
@@ -63,7 +66,8 @@ def train(
 
     before = best = measure()
     best_weights, curve, seen = _snapshot(weights), [CurvePoint(tokens=0, kl=before["kl"])], 0
-    log(f"Held-out KL {before['kl']:.4f} at the start; {len(steps)} steps, world size {team.size}")
+    log(f"{len(steps)} steps, peak learning rate {rate:.1e}, world size {team.size}")
+    log(f"Held-out KL {before['kl']:.4f} at the start")
     # accelerate patches mixed precision into the module that it is given. Measuring needs none.
     parallel, optimizer = accelerator.prepare(_Predictor(model, task), optimizer)
     evaluations = evenly_spaced(options.evaluations, len(steps))
@@ -101,6 +105,12 @@ def _unfreeze(model: PreTrainedModel) -> list[nn.Parameter]:
         if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():
             module.requires_grad_(False)
     return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def _default_rate(weights: Sequence[Tensor]) -> float:
+    """Adam's steps ignore the weights' scale, which differs severalfold between model families."""
+    sizes = [float(weight.detach().square().mean().sqrt()) for weight in weights if weight.ndim > 1]
+    return _RELATIVE_RATE * statistics.median(sizes)
 
 
 def _steps(batches: Sequence[Batch], per_step: int, seed: int) -> list[list[Batch]]:
