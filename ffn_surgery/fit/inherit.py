@@ -37,6 +37,7 @@ def inherit(mlp: MLP, rows: Rows) -> GatedProjection:
     sharp = _RELU_SHARPNESS / spread.clamp(min=max(0.05 * float(spread.mean()), 1e-3))
 
     weight, bias = mlp.first, mlp.first_bias
+    constant: tuple[Tensor, Tensor | None]
     if bias is None:
         constant = _constant_direction(rows).expand_as(weight), None
     else:
