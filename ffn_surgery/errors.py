@@ -23,7 +23,5 @@ def explained(cause: str, cure: str) -> Iterator[None]:
     except SurgeryError:
         raise
     except Exception as error:
-        # datasets hides the useful message behind a generic one.
-        detail = error.__cause__ if type(error).__name__ == "DatasetGenerationError" else error
-        summary = " ".join(str(detail).split())[:300] or type(detail).__name__
+        summary = " ".join(str(error).split())[:300] or type(error).__name__
         raise SurgeryError(f"{cause}: {summary}", cure) from error
