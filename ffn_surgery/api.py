@@ -53,10 +53,10 @@ def recover(converted: PathLike, out: PathLike, **options: Any) -> Report:
 
 
 def evaluate(converted: PathLike, **options: Any) -> Evaluation:
-    """Compare a converted model with its original."""
+    """Compare a converted model with its original. `missed` lists the limits that it broke."""
     return _call("evaluate", converted=converted, **options)
 
 
 def export(converted: PathLike, out: PathLike, **options: Any) -> Report:
-    """Write a converted model to `out`, in another `dtype` if one is given."""
+    """Write a converted model to `out`, in another `dtype` or `max_shard_size`."""
     return _call("export", converted=converted, out=out, **options)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ffn_surgery.allocator import reuse_freed_memory
 from ffn_surgery.api import execute
 from ffn_surgery.config import COMMANDS, Options
 from ffn_surgery.errors import SurgeryError
@@ -13,7 +14,7 @@ from ffn_surgery.progress import is_main_process
 from ffn_surgery.version import __version__
 
 _POSITIONAL_ORDER = "model", "converted", "out"
-_INTERRUPTED = 130
+_LIMIT_MISSED, _INTERRUPTED = 3, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, as_json = arguments.pop("command"), arguments.pop("json")
     try:
         options = COMMANDS[command].resolve(**arguments)
+        reuse_freed_memory()
         _quieten_libraries()
         result = execute(command, options)
     except (SurgeryError, OSError) as error:
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     if is_main_process():
         _print(result, as_json)
-    return 0
+    return _LIMIT_MISSED if getattr(result, "missed", None) else 0
 
 
 def _quieten_libraries() -> None:
@@ -79,9 +81,11 @@ def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> Non
             parser.add_argument(name, metavar=name.upper(), help=fields[name].description)
     for name, field in fields.items():
         if name not in _POSITIONAL_ORDER:
-            default = f" (default: {field.default})" if field.default not in (None, "") else ""
+            unset = field.default in (None, "", (), {})
+            default = "" if unset else f" (default: {field.default})"
+            action: Any = "append" if isinstance(field.default, tuple | dict) else "store"
             parser.add_argument(
                 "--" + name.replace("_", "-"),
-                action=argparse.BooleanOptionalAction if field.annotation is bool else "store",
+                action=argparse.BooleanOptionalAction if field.annotation is bool else action,
                 help=f"{field.description}{default}",
             )

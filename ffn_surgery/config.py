@@ -3,7 +3,7 @@
 import difflib
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -11,6 +11,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from ffn_surgery.errors import SurgeryError, explained
 
 PathLike = str | os.PathLike[str]
+
+SHARD_SIZE = "5GB"
 
 
 def _as_text(value: object) -> object:
@@ -25,6 +27,19 @@ def _as_number(value: object) -> object:
     return float(value) if isinstance(value, str) else value
 
 
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_limits(value: object) -> object:
+    """Read `kl=0.1`, or a list of such."""
+    if not isinstance(items := _as_list(value), list | tuple):
+        return value
+    return {name.strip(): limit for name, _, limit in (str(item).partition("=") for item in items)}
+
+
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Limits = Annotated[dict[str, float], BeforeValidator(_as_limits)]
 Count = Annotated[int, BeforeValidator(_as_number)]
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Out = Annotated[Location, Field(description="the folder to create; it must be new or empty")]
@@ -57,18 +72,26 @@ class Options(BaseModel):
 
 
 class DataOptions(Options):
+    # Only the start of a large hub dataset is read, so its shards come in random order.
+    shuffles_shards: ClassVar[bool] = True
+
     data: Location | None = Field(
         None,
-        description="a text, JSON Lines or Parquet file, a folder of them, or a hub dataset; "
-        "without it the model writes its own text",
+        description="a text, CSV, TSV, JSON or Parquet file, a folder of them or of images or "
+        "audio, or a hub dataset; without it a causal language model writes its own text",
     )
     data_config: str | None = Field(None, description="the configuration of a hub dataset")
     split: str | None = Field(None, description="the split of a dataset, if not `train`")
     text_column: str | None = Field(None, description="the column to read, where it is ambiguous")
+    pair_column: str | None = Field(None, description="the second text, for a model of pairs")
+    target_column: str | None = Field(
+        None, description="the reference output: a translation, a transcript or a label"
+    )
+    language: str | None = Field(None, description="for Whisper, which otherwise detects it")
     prefix: str = Field("", description="text to put before each row")
     tokens: Count = Field(128_000, ge=512, description="tokens to fit on; less data is used whole")
     max_length: int | None = Field(
-        None, ge=8, description="longest window, in tokens; by default the model's, up to 2048"
+        None, ge=8, description="longest input, in tokens; by default the model's, up to 2048"
     )
     batch_tokens: Count = Field(1024, gt=0, description="tokens in one forward pass")
     device: str | None = Field(None, description="a torch device; by default a GPU if there is one")
@@ -83,6 +106,15 @@ class InspectOptions(Options):
     """Print the plan, without loading the weights."""
 
     model: Location = Field(description="a hub name or a folder")
+    include: Patterns = Field(
+        (), description="convert only the MLPs whose path has this pattern in it; may be repeated"
+    )
+    exclude: Patterns = Field((), description="leave these MLPs as they are; may be repeated")
+    format: Literal["auto", "custom", "native", "stablelm"] = Field(
+        "auto",
+        description="`native` needs no custom code to load, `custom` keeps the model's classes, "
+        "`auto` is native where it can be, and `stablelm` is for GPT-NeoX",
+    )
 
 
 class ConvertOptions(InspectOptions, FitOptions):
@@ -111,20 +143,27 @@ class RecoverOptions(ComparisonOptions, FitOptions):
 
 
 class EvaluateOptions(ComparisonOptions):
-    """Compare a converted model with its original."""
+    """Compare a converted model with its original, or measure an unconverted model alone."""
+
+    shuffles_shards: ClassVar[bool] = False
 
     tokens: Count = Field(
-        32_768, ge=64, description="tokens to measure on; less data is used whole"
+        524_288, ge=64, description="tokens to measure on; less data is used whole"
     )
+    max: Limits = Field({}, description="fail if a metric is higher: `kl=0.1`; may be repeated")
+    min: Limits = Field({}, description="fail if one is lower: `accuracy=0.9`; may be repeated")
 
 
 class ExportOptions(Options):
-    """Write a converted model again, checked, in another dtype."""
+    """Write a converted model again, checked, in another dtype or shard size."""
 
     converted: Converted
     out: Out
     dtype: Literal["float32", "float16", "bfloat16"] | None = Field(
         None, description="float32, float16 or bfloat16; by default the model's own"
+    )
+    max_shard_size: str = Field(
+        SHARD_SIZE, pattern=r"(?i)^\d+(\.\d+)?[KMG]B$", description="such as 500MB or 2GB"
     )
 
 

@@ -6,12 +6,13 @@ ffn_surgery copies this file, as it is, into every model that it converts. It ne
 
 from collections.abc import Mapping
 from contextvars import ContextVar
+from functools import reduce
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ARCHITECTURE_PREFIX = "SwiGLU"
 
 # A stock class would build the old MLPs and fill them with random weights. It is sent to look
@@ -19,6 +20,9 @@ ARCHITECTURE_PREFIX = "SwiGLU"
 STOCK_LOADER_GUARD = (
     "this-SwiGLU-model-needs-an-AutoModel-class-and-trust_remote_code=True.safetensors"
 )
+
+# A path starts at the base model, which every head shares, unless it starts with this.
+FROM_THE_TOP = "/"
 
 _loading = ContextVar("loading", default=False)
 
@@ -33,6 +37,15 @@ class GatedProjection(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.silu(self.gate_proj(x)) * self.up_proj(x)
+
+    # Models reach for their first linear's weights, to initialise them or to read their dtype.
+    @property
+    def weight(self) -> Tensor:
+        return self.gate_proj.weight
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.gate_proj.bias
 
 
 class SwiGLU(nn.Module):
@@ -49,19 +62,49 @@ class SwiGLU(nn.Module):
         return self.down_proj(self.gated(x))
 
 
-def graft(base_model: nn.Module, spec: Mapping[str, Any], block: SwiGLU | None = None) -> None:
-    """Put a block (by default a new one) into the three slots of the MLP that `spec` names.
+def _start(model: Any, path: str) -> tuple[Any, list[str]]:
+    root = model if path.startswith(FROM_THE_TOP) else model.base_model
+    return root, path.removeprefix(FROM_THE_TOP).split(".")
+
+
+def module_at(model: nn.Module, path: str) -> Any:
+    root, names = _start(model, path)
+    return reduce(getattr, names, root)
+
+
+def gated_slot(spec: Mapping[str, Any]) -> str:
+    """The first linear's slot, unless one module holds both that and the activation."""
+    return spec["activation" if spec["first"].startswith(spec["activation"] + ".") else "first"]
+
+
+def graft(model: nn.Module, spec: Mapping[str, Any], block: SwiGLU | None = None) -> None:
+    """Put a block (by default a new one) into the slots of the MLP that `spec` names.
 
     The MLP's own forward still runs, so its dropout, norms and residuals stay where they were.
     """
     if block is None:
-        old = next(base_model.get_submodule(spec["first"]).parameters())
+        old = module_at(model, spec["first"]).weight
         shape = spec["features"], spec["width"], spec["bias"], spec["down_bias"]
         block = SwiGLU(*shape, device=old.device, dtype=old.dtype)
-    parts = {"first": block.gated, "activation": nn.Identity(), "second": block.down_proj}
-    for slot, module in parts.items():
-        parent, _, name = spec[slot].rpartition(".")
-        setattr(base_model.get_submodule(parent), name, module.train(base_model.training))
+    parts: dict[str, nn.Module] = {spec["activation"]: nn.Identity()}
+    parts |= {gated_slot(spec): block.gated, spec["second"]: block.down_proj}
+    for path, module in parts.items():
+        root, (*parents, name) = _start(model, path)
+        setattr(reduce(getattr, parents, root), name, module.train(model.training))
+
+
+def _has(model: nn.Module, path: str) -> bool:
+    try:
+        return module_at(model, path) is not None
+    except AttributeError:
+        return False
+
+
+def _from_its_layer(path: str) -> str:
+    """The end of a path, which stays the same under any head: `.layers.0.mlp.fc2.`."""
+    parts = path.removeprefix(FROM_THE_TOP).split(".")
+    numbered = next(index for index, part in enumerate(parts) if part.isdigit())
+    return "." + ".".join(parts[max(0, numbered - 1) :]) + "."
 
 
 class SwiGLUConfig:
@@ -90,13 +133,14 @@ class SwiGLUModel:
     """Mixin for a model class: it grafts the blocks, and refuses to load without their weights."""
 
     config: Any
-    base_model: nn.Module
 
-    def post_init(self) -> None:
+    def post_init(self: Any) -> None:
         if self.config.swiglu["format_version"] > FORMAT_VERSION:
             raise ValueError("This model's format is newer than this copy of modeling_swiglu.py.")
         for spec in self.config.swiglu["blocks"]:
-            graft(self.base_model, spec)
+            # A head may have only some of the towers.
+            if _has(self, spec["first"]):
+                graft(self, spec)
         super().post_init()  # type: ignore[misc]
 
     @classmethod
@@ -110,7 +154,7 @@ class SwiGLUModel:
 
         # A new head or a resized embedding may start from random weights, but no block may.
         specs = model.config.swiglu["blocks"]
-        slots = tuple(f".{spec[slot]}." for spec in specs for slot in ("first", "second"))
+        slots = tuple(_from_its_layer(p) for s in specs for p in (gated_slot(s), s["second"]))
         unloaded = {*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}
         lost = {key for key in unloaded if any(slot in f".{key}" for slot in slots)}
         if ARCHITECTURE_PREFIX + cls.__name__ in (model.config.architectures or ()):

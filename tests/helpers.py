@@ -1,9 +1,12 @@
-"""Files and processes."""
+"""Files, processes and plans."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
+
+from ffn_surgery.surgery.plan import make_plan
+from ffn_surgery.surgery.probe import find_probe
 
 ROOT = Path(__file__).parent.parent
 
@@ -18,6 +21,10 @@ def python(*arguments, check=True, **options):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def plan_of(model):
+    return make_plan(model, find_probe(model))
 
 
 def write_jsonl(path, rows):

@@ -47,7 +47,7 @@ def test_architecture_converts_loads_and_generates(model_type, data, tmp_path, o
 
     unfitted = tiny.model(model_type, **ARCHITECTURES[model_type])
     for site in report.plan.sites:
-        graft(unfitted.base_model, site.spec())
+        graft(unfitted, site.spec())
     assert tiny.kl(model, loaded) < 0.35 * tiny.kl(model, unfitted)
 
 
@@ -97,7 +97,7 @@ def test_the_output_is_safe_to_publish(converted, original, data):
     for content in contents(converted).values():
         assert not any(str(path.parent).encode() in content for path in (original, data))
     report = json.loads((converted / "report.json").read_text())
-    assert report["format_version"] == 1
+    assert report["format_version"] == 2
     assert report["origin"]["name"] is None
     assert len(report["origin"]["weights_sha256"]) == 64
 

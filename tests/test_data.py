@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+from collections import Counter
 
 import datasets
 import pytest
@@ -10,10 +11,11 @@ from helpers import write_jsonl
 
 from ffn_surgery import SurgeryError
 from ffn_surgery.config import DataOptions
-from ffn_surgery.data.passages import PASSAGE_CHARACTERS, Sample, passages
-from ffn_surgery.data.sources import documents
+from ffn_surgery.data.documents import documents
+from ffn_surgery.data.passages import PASSAGE_CHARACTERS, passages
+from ffn_surgery.data.sample import Sample
 from ffn_surgery.data.tokens import read_tokens
-from ffn_surgery.data.windows import windows
+from ffn_surgery.data.windows import benchmark_windows, windows
 from ffn_surgery.tasks.sampling import draw
 
 TEXTS = tiny.sentences(30)
@@ -22,7 +24,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 
 def read(source, **options):
-    return list(documents(str(source), DataOptions(**options)))
+    return list(documents(DataOptions(data=source, **options), tiny.tokenizer(), Counter()))
 
 
 @pytest.mark.parametrize(
@@ -64,6 +66,33 @@ def test_parquet_with_a_column_and_a_prefix(tmp_path):
     assert read(tmp_path / "a.parquet", text_column="DE", prefix="Q: ") == expected
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_folder_written_by_save_to_disk(whole, tmp_path):
+    parts = {"train": ROWS[:20], "validation": ROWS[20:]}
+    saved = datasets.DatasetDict(
+        {name: datasets.Dataset.from_list(rows) for name, rows in parts.items()}
+    )
+    (saved if whole else saved["train"]).save_to_disk(tmp_path)
+    assert read(tmp_path) == TEXTS[:20]
+    assert not whole or read(tmp_path, split="dev") == TEXTS[20:]
+
+
+def test_a_nested_column_is_found_by_its_last_name(tmp_path):
+    rows = [{"translation": {"en": text, "de": "x"}} for text in TEXTS]
+    assert read(write_jsonl(tmp_path / "a.jsonl", rows), text_column="en") == TEXTS
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [{"role": "user", "content": "ba"}, {"role": "assistant", "content": "ku"}]},
+        {"chat": [{"from": "human", "value": "ba"}, {"from": "gpt", "value": "ku"}]},
+    ],
+)
+def test_chat_rows_go_through_the_chat_template(row, tmp_path):
+    assert read(write_jsonl(tmp_path / "a.jsonl", [row])) == ["user: ba\nassistant: ku\n"]
+
+
 def test_a_folder_gives_its_training_split_unless_told_otherwise(tmp_path):
     write_jsonl(tmp_path / "train.jsonl", ROWS[:20])
     write_jsonl(tmp_path / "test.jsonl", ROWS[20:])
@@ -101,7 +130,7 @@ def test_a_sample_ignores_order_and_repeats_and_spans_the_file(seed):
         samples, (texts, random.Random(seed).sample(texts * 2, 2000)), strict=True
     ):
         for text in stream:
-            sample.offer(text)
+            sample.offer(text, text.encode(), len(text))
     drawn = list(samples[0])
     assert drawn == list(samples[1])
     assert 5000 <= sum(map(len, drawn)) < 5000 + len(drawn[-1])
@@ -117,7 +146,9 @@ def test_no_run_fits_on_what_another_run_holds_out(rows, tmp_path):
             return [list(range(7 * int(text), 7 * int(text) + 7)) for text in texts]
 
         options = DataOptions(data=data, tokens=tokens, seed=seed)
-        return [set(part.tolist()) for part in read_tokens(options, encode, purpose, 200)]
+        return [
+            set(part.tolist()) for part in read_tokens(read(data), options, encode, purpose, 200)
+        ]
 
     (train, held_out), (later, held_out_later) = split("convert", 9000, 0), split("recover", 999, 1)
     assert held_out == held_out_later
@@ -143,6 +174,15 @@ def test_a_small_budget_is_spread_over_the_stream_without_overlap():
     )
     assert len(taken) == len(taken.unique()) == 9999
     assert (taken // 10_000).bincount().min() > 500
+
+
+@pytest.mark.parametrize("tokens", [64, 999, 5000, 10**6])
+def test_benchmark_windows_lie_end_to_end_or_evenly_apart(tokens):
+    cut = benchmark_windows(torch.arange(5000), tokens, 128, 512, [])
+    rows = [row[real] for ids, mask in cut for row, real in zip(ids, mask, strict=True)]
+    assert len(torch.cat(rows).unique()) == sum(map(len, rows)) == min(tokens, 5000)
+    assert all(row[0] % 128 == 0 for row in rows)
+    assert tokens == 64 or rows[-1][0] > 4000
 
 
 def test_draws_follow_the_distribution():

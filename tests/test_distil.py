@@ -1,33 +1,35 @@
 import pytest
 import tiny
 import torch
+from helpers import plan_of
 
+from ffn_surgery.config import DataOptions
 from ffn_surgery.surgery.distil import distil
-from ffn_surgery.surgery.plan import make_plan
+from ffn_surgery.surgery.probe import find_probe
 from ffn_surgery.surgery.replay import Replay, can_skip_finished
-from ffn_surgery.tasks.causal_lm import CausalLM
+from ffn_surgery.tasks.causal_lm import CausalLM, window_batch
 from ffn_surgery.tasks.compare import compare
-from ffn_surgery.tasks.task import Batch
+from ffn_surgery.tasks.task import Subject
 
 
 def batch_of(ids, mask=None):
     mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
-    return Batch({"input_ids": ids, "attention_mask": mask.long(), "use_cache": False}, mask)
+    return window_batch(ids, mask)
 
 
 def task_for(model):
-    return CausalLM(model.config, tiny.tokenizer())
+    return CausalLM(Subject(model.config, frozenset(), find_probe(model), None), DataOptions())
 
 
 def run(model, batches):
-    sites = make_plan(model).sites
+    sites = plan_of(model).sites
     return distil(model, task_for(model), batches, sites, torch.float32, epochs=1, seed=0)[0]
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "opt", "bloom", "falcon", "phi", "mpt"])
 def test_the_stream_is_the_layers_output_however_the_residual_is_written(model_type):
     model = tiny.model(model_type, num_hidden_layers=3)
-    batch, sites = batch_of(tiny.ids()), make_plan(model).sites
+    batch, sites = batch_of(tiny.ids()), plan_of(model).sites
     hidden = model(**batch.inputs, output_hidden_states=True).hidden_states
     assert can_skip_finished(model, batch, sites)
     whole, partial = (Replay(model, [batch], sites, skip_finished=True) for _ in range(2))
@@ -58,7 +60,7 @@ def test_a_model_whose_layers_share_hidden_state_is_run_from_the_start():
     layers[0].register_forward_hook(lambda _, x, y: side_channel.update(value=y))
     layers[2].register_forward_pre_hook(lambda _, x: (x[0] + side_channel["value"], *x[1:]))
     batch = batch_of(tiny.ids(64, 32))
-    assert not can_skip_finished(model, batch, make_plan(model).sites)
+    assert not can_skip_finished(model, batch, plan_of(model).sites)
     assert tiny.kl(model, run(model, [batch])) < 0.05
 
 

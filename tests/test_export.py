@@ -105,8 +105,8 @@ def test_it_trains_with_gradient_checkpointing(converted):
 def test_a_faulty_save_is_never_published(fault, converted, out, monkeypatch):
     write = save._write
 
-    def write_wrongly(model, loader, sites, folder):
-        write(model, loader, sites, folder)
+    def write_wrongly(model, loader, plan, folder, shard_size):
+        write(model, loader, plan, folder, shard_size)
         if fault == "weights":
             rewrite_weights(folder, lambda weights: weights[GATE].mul_(1.001))
         else:
@@ -124,6 +124,12 @@ def test_export_changes_the_dtype_and_keeps_the_record(converted, data, out):
     assert tiny.load(out).dtype == torch.bfloat16
     before, after = (ffn_surgery.evaluate(m, data=data, tokens=500) for m in (converted, out))
     assert after.metrics["kl"] == pytest.approx(before.metrics["kl"], rel=0.1)
+
+
+def test_export_shards_the_weights(converted, out):
+    ffn_surgery.export(converted, out, max_shard_size="50kb")
+    assert len(list(out.glob("*.safetensors"))) > 2
+    assert tiny.kl(tiny.load(converted), tiny.load(out)) == 0
 
 
 @pytest.mark.parametrize(("factor", "cause"), [(1e7, "not finite"), (3e4, "activations overflow")])

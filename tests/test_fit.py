@@ -8,7 +8,7 @@ from ffn_surgery.fit import refine
 from ffn_surgery.fit.block import fit_block
 from ffn_surgery.fit.inherit import inherit
 from ffn_surgery.fit.problem import MLP, Rows, metric_root, relative_error
-from ffn_surgery.fit.select import _UNSEEN_ACTIVITY, select
+from ffn_surgery.fit.select import select
 from ffn_surgery.fit.solve import NormalEquations
 from ffn_surgery.modeling_swiglu import SwiGLU
 from ffn_surgery.schedule import evenly_spaced, rate_factor
@@ -72,7 +72,7 @@ def test_select_agrees_with_refitting_after_every_possible_removal(seed):
     equations, _ = equations_for(*problem(seed))
     mixing = torch.randn(D, D)
     root = metric_root(mixing @ mixing.T)
-    gram, cross = equations.with_ridge(_UNSEEN_ACTIVITY)
+    gram, cross = equations.with_ridge(equations.caution.unseen_activity)
     cross = cross @ root.double()
 
     def explained(kept):

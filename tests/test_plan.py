@@ -2,13 +2,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from helpers import plan_of
 from torch import nn
 
 import ffn_surgery
 from ffn_surgery import SurgeryError
 from ffn_surgery.modeling_swiglu import graft
-from ffn_surgery.surgery.plan import make_plan
-from ffn_surgery.surgery.probe import probe_inputs
+from ffn_surgery.surgery.probe import find_probe
 from ffn_surgery.surgery.verify import check_grafts, check_mlps
 
 VISION = {"image_size": 32, "patch_size": 8}
@@ -59,17 +59,41 @@ def test_a_position_bias_mlp_is_not_taken_for_a_feed_forward_block(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("patterns", "layers"),
+    [
+        ({"include": "h.1"}, [1]),
+        ({"include": ["transformer.h.0", "h.1?"]}, [0, 10, 11]),
+        ({"include": "h.[0-3]", "exclude": "2"}, [0, 1, 3]),
+        ({"exclude": "h.?.mlp"}, [10, 11]),
+    ],
+)
+def test_patterns_choose_layers_and_the_plan_lists_the_rest(patterns, layers, tmp_path):
+    tiny.config("gpt2", n_layer=12).save_pretrained(tmp_path)
+    plan = ffn_surgery.inspect(tmp_path, **patterns)
+    assert [site.layer for site in plan.sites] == [f"h.{layer}" for layer in layers]
+    assert len(plan.skipped) == 12 - len(layers)
+
+
+@pytest.mark.parametrize("flag", ["include", "exclude"])
+def test_a_pattern_that_matches_nothing_is_an_error(flag, original):
+    with pytest.raises(SurgeryError, match=r"`h\.7` matches no MLP"):
+        ffn_surgery.inspect(original, **{flag: ["h.0", "h.7"]})
+
+
+@pytest.mark.parametrize(
     ("model_type", "overrides", "reason"),
     [
         ("llama", {}, "already gated"),
         ("gemma", {}, "already gated"),
         ("phi3", {}, "already gated"),
         ("t5", {"feed_forward_proj": "gated-gelu"}, "already gated"),
-        ("mixtral", {}, "experts are stored as one tensor"),
-        ("phimoe", {}, "experts are stored as one tensor"),
+        ("mixtral", {}, "already gated"),
+        ("phimoe", {}, "already gated"),
+        ("poolformer", {}, "convolutions"),
         ("convnextv2", {"image_size": 32, "num_stages": 4}, "not pointwise"),
-        ("albert", {}, "more than one place"),
-        ("esm", {"mask_token_id": 1}, "plain function"),
+        ("segformer", {}, "not pointwise"),
+        ("pvt_v2", {}, "not pointwise"),
+        ("gpt2", {"n_inner": 32}, "does not widen"),
     ],
 )
 def test_what_cannot_be_converted_is_listed_with_its_reason(
@@ -94,20 +118,20 @@ def test_a_linear_with_a_forward_of_its_own_is_listed():
 
     model = tiny.model("gpt_neox")
     model.gpt_neox.layers[0].mlp.dense_4h_to_h = Adapted(128, 32)
-    plan = make_plan(model)
+    plan = plan_of(model)
     assert [site.layer for site in plan.sites] == ["layers.1"]
     assert [item.path for item in plan.skipped] == ["layers.0.mlp.dense_4h_to_h"]
 
 
 def test_the_check_catches_an_activation_left_in_place():
     model = tiny.model("gpt2")
-    sites = make_plan(model).sites
+    sites = plan_of(model).sites
     for site in sites:
-        graft(model.base_model, site.spec())
-    check_grafts(model, probe_inputs(model), sites)
+        graft(model, site.spec())
+    check_grafts(model, find_probe(model).inputs, sites)
     model.transformer.h[1].mlp.act = nn.ReLU()
     with pytest.raises(SurgeryError, match=r"h\.1\.mlp\.c_proj is not fed"):
-        check_grafts(model, probe_inputs(model), sites)
+        check_grafts(model, find_probe(model).inputs, sites)
 
 
 def test_the_check_catches_a_linear_that_does_more_than_its_weights_say():
@@ -118,4 +142,4 @@ def test_the_check_catches_a_linear_that_does_more_than_its_weights_say():
     model = tiny.model("gpt_neox")
     model.gpt_neox.layers[0].mlp.dense_4h_to_h = ScaledLinear(128, 32)
     with torch.no_grad(), pytest.raises(SurgeryError, match="does not compute a plain MLP"):
-        check_mlps(model, probe_inputs(model), make_plan(model).sites)
+        check_mlps(model, find_probe(model).inputs, plan_of(model).sites)

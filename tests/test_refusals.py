@@ -92,10 +92,13 @@ def test_no_tokenizer(refused, original_copy):
     refused("tokenizer", "tokenizer.save_pretrained", original_copy)
 
 
-@pytest.mark.parametrize("auto", ["AutoModel", "AutoModelForCausalLM"])
-def test_not_a_causal_model(auto, refused, tmp_path):
-    encoder = tiny.save(tiny.model("bert", getattr(transformers, auto)), tmp_path / "bert")
-    refused("causal", "ausal", encoder)
+def test_a_causal_head_that_is_not_causal(refused, tmp_path):
+    refused("not causal", "masked LM", tiny.save(tiny.model("bert"), tmp_path / "bert"))
+
+
+def test_only_a_causal_model_needs_no_data(refused, tmp_path):
+    encoder = tiny.save(tiny.model("bert", transformers.AutoModel), tmp_path / "bert")
+    refused("its own data", "--data rows.csv", encoder)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +147,9 @@ def test_bad_options(refused, original, data):
     refused("`tokens` is 50", "512", original, tokens=50)
     refused("64 positions", "64 or less", original, data=data, max_length=128)
     refused("no option `token`", "`tokens`", original, token=5000)
+    refused("leave no MLP", "Exclude less", original, exclude="mlp")
+    refused("--format native", "trust_remote_code", original, format="native")
+    refused("Whisper", "Leave it out", original, language="en")
     refused("device", "--device cpu", original, device="abacus")
 
 

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 VOCABULARY = 384
 END = "<|endoftext|>"
@@ -56,6 +56,24 @@ def tokenizer():
         bos_token=END,
         eos_token=END,
         chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
+    )
+
+
+@cache
+def encoder_tokenizer(template="[CLS] $A [SEP]"):
+    backend = Tokenizer(models.BPE(unk_token="[UNK]"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    special = {"pad": "[PAD]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "unk": "[UNK]"}
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, special_tokens=[*special.values()], show_progress=False
+    )
+    backend.train_from_iterator(sentences(200), trainer)
+    backend.post_processor = processors.TemplateProcessing(
+        template, "[CLS] $A [SEP] $B:1 [SEP]:1", [("[CLS]", 1), ("[SEP]", 2)]
+    )
+    tokens = {f"{name}_token": token for name, token in special.items()}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, model_max_length=64, eos_token="[SEP]", **tokens
     )
 
 

@@ -1,7 +1,9 @@
 """Which classes a checkpoint is built from, and the file that declares their SwiGLU subclasses."""
 
 import inspect
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import transformers
@@ -50,7 +52,7 @@ class Classes:
             own_code = {auto: _reference(c) for auto, c in named.items() if auto in own_code}
         elif model_type in transformers.CONFIG_MAPPING and not (own_code and source.is_converted):
             config_class, own_code = transformers.CONFIG_MAPPING[model_type], {}
-            heads = _stock_heads(config_class)
+            heads = stock_heads(config_class, _saved_name(source))
         elif own_code:
             raise SurgeryError(
                 f"{source.name} needs its own code to run.",
@@ -62,7 +64,16 @@ class Classes:
                 f"`{model_type}` of {source.name}.",
                 "Check its config.json, or upgrade transformers.",
             )
-        return cls(config_class, _main_class(source, config_class, heads), heads, own_code)
+        model = _main_class(source, config_class, heads)
+        # A class that no Auto class builds would leave the converted model no way to be loaded.
+        if model not in heads.values():
+            heads["AutoModel"] = model
+        return cls(config_class, model, heads, own_code)
+
+    @property
+    def autos(self) -> list[str]:
+        """The Auto classes that build the model."""
+        return [auto for auto, head in self.heads.items() if head is self.model]
 
     def converted(self) -> tuple[Any, Any]:
         """The config and model classes of `declarations`, made without running a folder's code."""
@@ -97,21 +108,32 @@ def _reference(class_: Any) -> str:
     return f"{inspect.getmodulename(inspect.getfile(class_))}.{class_.__name__}"
 
 
-def _stock_heads(config_class: Any) -> dict[str, Any]:
+def stock_heads(config_class: Any, saved: str = "") -> dict[str, Any]:
     """Each AutoModel class that knows this config, and the class that it would build."""
     heads = {}
-    for name in dir(transformers):
-        if name.startswith("AutoModel"):
-            mapping = getattr(getattr(transformers, name), "_model_mapping", None)
-            if mapping is not None and config_class in mapping:
+    for name, mapping in _auto_mappings().items():
+        # A mapping may name a class that this release of transformers does not have.
+        with suppress(ValueError, AttributeError, ImportError):
+            if config_class in mapping:
                 found = mapping[config_class]
-                heads[name] = found[0] if isinstance(found, tuple | list) else found
+                classes = found if isinstance(found, tuple | list) else [found]
+                heads[name] = min(classes, key=lambda class_: class_.__name__ != saved)
     return heads
+
+
+@cache
+def _auto_mappings() -> dict[str, Any]:
+    names = [name for name in dir(transformers) if name.startswith(("AutoModel", "AutoBackbone"))]
+    return {name: getattr(getattr(transformers, name), "_model_mapping", ()) for name in names}
+
+
+def _saved_name(source: Source) -> str:
+    return str((source.config.get("architectures") or [""])[0]).removeprefix(ARCHITECTURE_PREFIX)
 
 
 def _main_class(source: Source, config_class: Any, heads: dict[str, Any]) -> Any:
     """The class that the checkpoint was saved from."""
-    saved = str((source.config.get("architectures") or [""])[0]).removeprefix(ARCHITECTURE_PREFIX)
+    saved = _saved_name(source)
     for head in heads.values():
         if head.__name__.lower() == saved.lower():
             return head
@@ -122,7 +144,13 @@ def _main_class(source: Source, config_class: Any, heads: dict[str, Any]) -> Any
         "is_encoder_decoder"
     )
     causal = saved.endswith("ForCausalLM") or (not saved and decoder_only)
-    if found := (causal and heads.get("AutoModelForCausalLM")) or heads.get("AutoModel"):
+    # Old checkpoints name classes that have since been renamed.
+    kind = (
+        "CausalLM"
+        if causal
+        else {"T5WithLMHeadModel": "Seq2SeqLM"}.get(saved, saved.partition("For")[2])
+    )
+    if found := heads.get(f"AutoModelFor{kind}") or heads.get("AutoModel"):
         return found
     raise SurgeryError(
         f"Cannot tell which class {source.name} was saved from.",

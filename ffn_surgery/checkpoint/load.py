@@ -1,28 +1,46 @@
-"""Build a checkpoint's model, with or without its weights, and its tokenizer and task."""
+"""Build a checkpoint's model, with or without its weights, and its plan and task."""
 
 import copy
 import hashlib
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import init_empty_weights
-from torch import nn
-from transformers import AutoTokenizer, PreTrainedModel
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from ffn_surgery.checkpoint.classes import Classes
+from ffn_surgery.checkpoint.classes import Classes, is_stock
+from ffn_surgery.checkpoint.native import in_format
+from ffn_surgery.checkpoint.preprocessors import Preprocessors
+from ffn_surgery.checkpoint.sentence import SentenceModules
 from ffn_surgery.checkpoint.source import Source
+from ffn_surgery.config import DataOptions, InspectOptions
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.tasks.causal_lm import CausalLM
-from ffn_surgery.tasks.task import Task
+from ffn_surgery.surgery.plan import make_plan
+from ffn_surgery.surgery.probe import find_probe
+from ffn_surgery.surgery.site import Plan
+from ffn_surgery.tasks.choose import choose_task, task_class
+from ffn_surgery.tasks.task import Probe, Subject, Task
 
 _DAMAGED = "Check that config.json belongs to these weights, or copy the checkpoint again."
+# Published checkpoints leave these out when their task does not use them.
+_OFTEN_ABSENT = re.compile(r"(^|\.)(pooler\.dense\.|masked_spec_embed$)")
 
 
 @dataclass(frozen=True)
 class Loader:
+    """`spare_weights` are those of other heads, such as BERT's pooler beside its masked LM.
+
+    `model` finds them, and they are saved again so that those heads still have them.
+    """
+
     source: Source
+    spare_weights: dict[str, Tensor] = field(default_factory=dict)
 
     @cached_property
     def classes(self) -> Classes:
@@ -31,7 +49,7 @@ class Loader:
     @cached_property
     def _builders(self) -> tuple[Any, Any]:
         classes = self.classes
-        return classes.converted() if self.source.is_converted else (classes.config, classes.model)
+        return classes.converted() if self.source.is_grafted else (classes.config, classes.model)
 
     @cached_property
     def config(self) -> Any:
@@ -40,26 +58,33 @@ class Loader:
             return config_class.from_pretrained(self.source.name, revision=self.source.revision)
 
     @cached_property
-    def tokenizer(self) -> Any:
-        cure = "Save the model's tokenizer into the same folder, with `tokenizer.save_pretrained`."
-        with explained(f"Cannot load the tokenizer of {self.source.name}", cure):
-            tokenizer = AutoTokenizer.from_pretrained(
-                self.source.name, config=self.config, **self.source.hub_arguments
-            )
-        # With no tokenizer files, transformers builds one that has only special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise SurgeryError(f"{self.source.name} has no tokenizer.", cure)
-        return tokenizer
+    def preprocessors(self) -> Preprocessors:
+        return Preprocessors(self.source, self.config)
 
-    def task(self) -> Task:
-        if self.classes.model is not self.classes.heads.get("AutoModelForCausalLM"):
-            raise SurgeryError(
-                f"{self.source.name} is a {self.classes.model.__name__}, and this release "
-                "converts causal language models only.",
-                "Give a model that loads with AutoModelForCausalLM, such as distilbert/distilgpt2.",
-            )
-        return CausalLM(self.config.get_text_config(), self.tokenizer)
+    @cached_property
+    def sentence_modules(self) -> SentenceModules | None:
+        return SentenceModules.of(self.source)
 
+    @cached_property
+    def probe(self) -> Probe:
+        return find_probe(self.skeleton)
+
+    @cached_property
+    def subject(self) -> Subject:
+        head = self.sentence_modules.head() if self.sentence_modules else None
+        return Subject(
+            self.config, frozenset(self.classes.autos), self.probe, self.preprocessors, head
+        )
+
+    def task(self, options: DataOptions) -> Task:
+        return choose_task(self.subject, options)
+
+    def plan(self, options: InspectOptions) -> Plan:
+        plan = make_plan(self.skeleton, self.probe, options.include, options.exclude)
+        plan = plan.model_copy(update={"task": task_class(self.subject).name})
+        return in_format(plan, self.skeleton, options.format, is_stock(self.classes.model))
+
+    @cached_property
     def skeleton(self) -> PreTrainedModel:
         """The model with each weight a view of one number: it runs, and takes no memory.
 
@@ -83,7 +108,7 @@ class Loader:
         """In float32, frozen, with dropout off."""
         source, model_class = self.source, self._builders[1]
         # Refuse pickled, quantised and damaged weights, and fetch now what saving will need.
-        _ = source.dtype, source.licence_files
+        _ = source.dtype, source.licence_files, self.preprocessors.to_save
         with explained(f"Cannot load the weights of {source.name}", _DAMAGED):
             model, info = model_class.from_pretrained(
                 source.name,
@@ -93,7 +118,10 @@ class Loader:
                 use_safetensors=True,
                 output_loading_info=True,
             )
-        if missing := sorted(info["missing_keys"]):
+        optional = {key for key in info["missing_keys"] if _OFTEN_ABSENT.search(key)}
+        for key in optional:
+            _fill(model.get_parameter(key))
+        if missing := sorted({*info["missing_keys"]} - optional):
             raise SurgeryError(
                 f"{source.name} lacks {len(missing)} of its weights, such as {missing[0]}.",
                 _DAMAGED,
@@ -103,7 +131,21 @@ class Loader:
                 f"{broken} of {source.name} holds NaN or infinity.",
                 "Use an earlier checkpoint, from before its training diverged.",
             )
+        for path in source.weight_files:
+            with safe_open(path, "pt") as file:
+                spare = {
+                    key: file.get_tensor(key) for key in {*file.keys()} & {*info["unexpected_keys"]}
+                }
+            # Old checkpoints also store masks and position ids, which are no weights.
+            self.spare_weights.update(
+                (k, t) for k, t in spare.items() if t.is_floating_point() and t.ndim in (1, 2)
+            )
         return model.requires_grad_(False).eval().to(device)
+
+
+def _fill(weight: nn.Parameter) -> None:
+    """Random, as transformers would leave it, but the same in every run so that the hash holds."""
+    weight.data = torch.from_numpy(np.random.RandomState(0).normal(0, 0.02, weight.shape)).float()
 
 
 def first_not_finite(model: nn.Module) -> str | None:

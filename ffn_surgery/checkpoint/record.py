@@ -25,7 +25,11 @@ class Converted:
 
     @classmethod
     def open(cls, name: str, options: Options) -> Self:
-        source = Source.locate(name, options.revision, options.trust_remote_code)
+        return cls.of(Source.locate(name, options.revision, options.trust_remote_code))
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        name = source.name
         if not source.is_converted:
             raise SurgeryError(
                 f"{name} is not a converted model.",

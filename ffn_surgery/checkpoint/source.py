@@ -67,6 +67,11 @@ class Source:
     def is_converted(self) -> bool:
         return "swiglu" in self.config and isinstance(self.config["swiglu"], dict)
 
+    @property
+    def is_grafted(self) -> bool:
+        """Converted, and not into a native format."""
+        return self.is_converted and "native" not in self.config["swiglu"]
+
     def file(self, name: str) -> Path | None:
         """The local path of one of the checkpoint's files, downloaded if need be."""
         with explained(f"Cannot fetch {name} of {self.name}", "Check your connection."):
@@ -79,11 +84,11 @@ class Source:
             )
         return Path(found) if found else None
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
+    def read_json(self, name: str, kind: type = dict) -> Any:
         if (path := self.file(name)) is None:
             return None
         with explained(f"{name} of {self.name} is damaged", "Copy or download it again."):
-            return dict(json.loads(path.read_bytes()))
+            return kind(json.loads(path.read_bytes()))
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -91,7 +96,7 @@ class Source:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        entry = None if self.is_converted else self.config.get("transformers_weights")
+        entry = None if self.is_grafted else self.config.get("transformers_weights")
         entries = [entry] if entry else ["model.safetensors", "model.safetensors.index.json"]
         for name in entries:
             if name.endswith(".safetensors") and (path := self.file(name)):

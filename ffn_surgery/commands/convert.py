@@ -3,6 +3,7 @@
 import time
 
 from ffn_surgery.checkpoint.load import Loader, weights_sha256
+from ffn_surgery.checkpoint.native import as_native
 from ffn_surgery.checkpoint.output import Output
 from ffn_surgery.checkpoint.save import save
 from ffn_surgery.checkpoint.source import Source
@@ -12,11 +13,10 @@ from ffn_surgery.precision import choose_device
 from ffn_surgery.progress import log
 from ffn_surgery.report.schema import Origin, Report, Stage, provenance
 from ffn_surgery.surgery.distil import distil
-from ffn_surgery.surgery.plan import least_tokens, make_plan, require_sites
-from ffn_surgery.surgery.probe import probe_inputs
+from ffn_surgery.surgery.plan import least_tokens, require_sites
 from ffn_surgery.surgery.verify import check_mlps
+from ffn_surgery.tasks.batch import Demand, count_tokens
 from ffn_surgery.tasks.compare import compare
-from ffn_surgery.tasks.task import Demand, count_tokens
 from ffn_surgery.team import SOLO
 from ffn_surgery.training.launch import require_one_process
 
@@ -33,17 +33,16 @@ def run(options: ConvertOptions) -> Report:
         )
     output = Output.checked(options.out, source)
     loader = Loader(source)
-    plan = make_plan(loader.skeleton())
+    plan = loader.plan(options)
     require_sites(plan)
-    task = loader.task()
+    task = loader.task(options)
     demand = Demand.of(options, "convert", least_tokens(plan))
 
     with output.claimed():
-        corpus = task.read(options, demand) if options.data else None
+        prepare = task.read(demand)
         output.require_space(plan.parameters_after * source.dtype.itemsize)
         original = loader.model(device)
-        task.check(original, options)
-        check_mlps(original, probe_inputs(original), plan.sites)
+        check_mlps(original, loader.probe.inputs, plan.sites)
         origin = Origin(
             name=None if source.folder else source.name,
             revision=source.revision,
@@ -53,18 +52,19 @@ def run(options: ConvertOptions) -> Report:
         if plan.skipped:
             log(f"{len(plan.skipped)} other parts stay as they are; `inspect` says why.")
 
-        corpus = corpus or task.sample(original, options, demand, SOLO)
+        corpus = prepare(original, SOLO)
         model, fits = distil(
             original, task, corpus.train, plan.sites, source.dtype, options.epochs, options.seed
         )
+        model = as_native(model, plan, loader.probe.inputs, source.dtype)
         stage = Stage(
             command="convert",
-            data=corpus.source,
             tokens=count_tokens(corpus.train),
             held_out_tokens=count_tokens(corpus.held_out),
             after=compare(task, model, original, corpus.held_out),
             blocks=tuple(fits),
             seconds=time.monotonic() - started,
+            **corpus.account(),
             **provenance(options),
         )
         report = Report(origin=origin, plan=plan, stages=(stage,))

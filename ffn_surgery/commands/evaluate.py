@@ -1,27 +1,52 @@
-"""`evaluate`: a converted model beside its original."""
+"""`evaluate`: a converted model beside its original, or any other model alone."""
 
+from ffn_surgery.checkpoint.load import Loader
 from ffn_surgery.checkpoint.record import Converted
+from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import EvaluateOptions
+from ffn_surgery.errors import SurgeryError
 from ffn_surgery.precision import choose_device
 from ffn_surgery.progress import progress
+from ffn_surgery.report import limits
 from ffn_surgery.report.schema import Evaluation
-from ffn_surgery.tasks.compare import compare
-from ffn_surgery.tasks.task import Demand, count_tokens
+from ffn_surgery.tasks.batch import TEST_SET, count_tokens
+from ffn_surgery.tasks.compare import measure
 from ffn_surgery.team import SOLO
 
 
 def run(options: EvaluateOptions) -> Evaluation:
+    limits.require_known(options)
     device = choose_device(options.device)
-    converted = Converted.open(options.converted, options)
-    original_loader = converted.find_original(options.original)
-    task = converted.loader.task()
-    demand = Demand("evaluate", least_tokens=1, held_out_tokens=0)
-    corpus = task.read(options, demand) if options.data else None
-    original = converted.load_original(original_loader, device)
-    model = converted.loader.model(device)
-    task.check(original, options)
-    corpus = corpus or task.sample(original, options, demand, SOLO)
+    source = Source.locate(options.converted, options.revision, options.trust_remote_code)
+    if options.original and not source.is_converted:
+        raise SurgeryError(
+            f"{source.name} is not a converted model.", "Leave out --original to measure it alone."
+        )
+    converted = Converted.of(source) if source.is_converted else None
+    original_loader = converted and converted.find_original(options.original)
+    loader = Loader(source)
+    task = loader.task(options)
+    prepare = task.read(TEST_SET)
 
+    original = (
+        converted.load_original(original_loader, device) if converted and original_loader else None
+    )
+    model = loader.model(device)
+    corpus = prepare(model if original is None else original, SOLO)
     with progress("Evaluating", len(corpus.train)) as advance:
-        metrics = compare(task, model, original, corpus.train, advance=advance)
-    return Evaluation(data=corpus.source, tokens=count_tokens(corpus.train), metrics=metrics)
+        statistics = measure(task, model, original, corpus.train, advance=advance)
+
+    metrics = {name: each.value for name, each in statistics.items()}
+    metrics["parameters"] = model.num_parameters()
+    if original is not None:
+        metrics["original_parameters"] = original.num_parameters()
+    return Evaluation(
+        task=task.name,
+        tokens=count_tokens(corpus.train),
+        examples=sum(batch.examples for batch in corpus.train),
+        labelled=sum(label is not None for batch in corpus.train for label in batch.labels),
+        metrics=metrics,
+        intervals={name: span for name, each in statistics.items() if (span := each.interval())},
+        missed=limits.missed(metrics, options),
+        **corpus.account(),
+    )

@@ -1,4 +1,4 @@
-"""`export`: write a converted model again, in another dtype."""
+"""`export`: write a converted model again, in another dtype or shard size."""
 
 import time
 
@@ -23,5 +23,7 @@ def run(options: ExportOptions) -> Report:
         model = loader.model(torch.device("cpu"))
         stage = Stage(command="export", seconds=time.monotonic() - started, **provenance(options))
         report = converted.report.followed_by(stage)
-        save(model, loader, report, dtype, output, converted.local_original())
+        save(
+            model, loader, report, dtype, output, converted.local_original(), options.max_shard_size
+        )
     return report

@@ -3,10 +3,9 @@
 from ffn_surgery.checkpoint.load import Loader
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import InspectOptions
-from ffn_surgery.surgery.plan import make_plan
 from ffn_surgery.surgery.site import Plan
 
 
 def run(options: InspectOptions) -> Plan:
     source = Source.locate(options.model, options.revision, options.trust_remote_code)
-    return make_plan(Loader(source).skeleton())
+    return Loader(source).plan(options)

@@ -1,1 +1,1 @@
-"""Sources of rows, and how they become token windows."""
+"""Sources of rows, and how samples are drawn from them."""

@@ -1,7 +1,5 @@
-"""Draw a uniform sample of distinct passages from a stream of any size, in bounded memory."""
+"""Cut running text into passages, the units in which it is sampled."""
 
-import hashlib
-import heapq
 from collections.abc import Iterable, Iterator
 
 # About 2,000 tokens of English: enough for long windows, too few for one book to fill a sample.
@@ -43,30 +41,3 @@ def passages(document: str) -> Iterator[str]:
         yield document[start:end]
         start = end
     yield document[start:]
-
-
-class Sample:
-    """Keeps the passages with the lowest salted hash, until they fill `characters`.
-
-    The result depends on neither the order of the passages nor how often each is repeated.
-    """
-
-    def __init__(self, salt: str, characters: int) -> None:
-        self._salt, self._room = salt.encode() + b"\0", characters
-        self._highest_first: list[tuple[int, str]] = []
-        self._members: set[str] = set()
-
-    def offer(self, passage: str) -> None:
-        if passage in self._members:
-            return
-        key = -int.from_bytes(hashlib.sha256(self._salt + passage.encode()).digest()[:8])
-        heapq.heappush(self._highest_first, (key, passage))
-        self._members.add(passage)
-        self._room -= len(passage)
-        while self._highest_first and self._room + len(self._highest_first[0][1]) <= 0:
-            _, dropped = heapq.heappop(self._highest_first)
-            self._members.remove(dropped)
-            self._room += len(dropped)
-
-    def __iter__(self) -> Iterator[str]:
-        return (passage for _, passage in sorted(self._highest_first, reverse=True))

@@ -8,23 +8,29 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.config import DataOptions
-from ffn_surgery.data.passages import Sample, passages
-from ffn_surgery.data.sources import documents, is_local
+from ffn_surgery.data.passages import passages
+from ffn_surgery.data.sample import (
+    CHARACTERS_PER_TOKEN,
+    HUB_CHARACTERS,
+    LARGEST_HELD_OUT_SHARE,
+    Sample,
+)
+from ffn_surgery.data.sources import is_local
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.progress import log
 
 Encode = Callable[[list[str]], list[list[int]]]
 
-# A generous bound: English has about 4, and indented code can have 10.
-_CHARACTERS_PER_TOKEN = 16
 # Tokens of one document are alike, so windows are picked from a stream several times too long.
 _SURPLUS, _LARGEST_SURPLUS = 7, 3_000_000
-_HUB_CHARACTERS = 50_000_000
-_LARGEST_HELD_OUT_SHARE = 0.1
 
 
 def read_tokens(
-    options: DataOptions, encode: Encode, purpose: str, held_out_tokens: int
+    documents: Iterable[str],
+    options: DataOptions,
+    encode: Encode,
+    purpose: str,
+    held_out_tokens: int,
 ) -> tuple[Tensor, Tensor]:
     """(train, held out), where train may be longer than `options.tokens`.
 
@@ -34,13 +40,13 @@ def read_tokens(
     source = options.data or ""
     surplus = min(_SURPLUS * options.tokens, _LARGEST_SURPLUS)
     wanted = options.tokens + surplus + held_out_tokens
-    reserve = Sample("held out", held_out_tokens * _CHARACTERS_PER_TOKEN)
-    pool = Sample(f"{purpose} {options.seed}", wanted * _CHARACTERS_PER_TOKEN)
-    unread = float("inf") if is_local(source) else _HUB_CHARACTERS + wanted * _CHARACTERS_PER_TOKEN
-    for document in documents(source, options):
+    reserve: Sample[str] = Sample("held out", held_out_tokens * CHARACTERS_PER_TOKEN)
+    pool: Sample[str] = Sample(f"{purpose} {options.seed}", wanted * CHARACTERS_PER_TOKEN)
+    unread = float("inf") if is_local(source) else HUB_CHARACTERS + wanted * CHARACTERS_PER_TOKEN
+    for document in documents:
         for passage in passages(document):
-            reserve.offer(passage)
-            pool.offer(passage)
+            for sample in (reserve, pool):
+                sample.offer(passage, passage.encode(), len(passage))
         if (unread := unread - len(document)) <= 0:
             break
 
@@ -49,7 +55,7 @@ def read_tokens(
         raise SurgeryError(f"{source} holds no text.", "Give --data a source with text in it.")
     available = sum(map(len, encoded.values()))
     if available < wanted:
-        held_out_tokens = min(held_out_tokens, int(available * _LARGEST_HELD_OUT_SHARE))
+        held_out_tokens = min(held_out_tokens, int(available * LARGEST_HELD_OUT_SHARE))
     reserved = _encode(reserve, encode, held_out_tokens)
     held_out = _joined(reserved.values())
     train = _joined(ids for passage, ids in encoded.items() if passage not in reserved)

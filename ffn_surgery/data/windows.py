@@ -1,5 +1,6 @@
 """Cut a stream of token ids into batches of windows."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -34,5 +35,24 @@ def windows(
             size = min(length - len(start), tokens - used.total())
             rows.append(torch.cat([start, stream[offset : offset + size]]))
             used[length] += size
-        masks = [torch.ones(len(row), dtype=torch.bool) for row in rows]
-        yield pad_sequence(rows, batch_first=True), pad_sequence(masks, batch_first=True)
+        yield padded(rows)
+
+
+def benchmark_windows(
+    stream: Tensor, tokens: int, max_length: int, batch_tokens: int, opening: Sequence[int]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The stream cut end to end into full windows, or as many evenly spaced as hold `tokens`."""
+    start = torch.tensor(opening, dtype=torch.long)
+    pieces = stream.split(min(max_length - len(start), tokens))
+    count = len(pieces) if tokens >= len(stream) else math.ceil(tokens / len(pieces[0]))
+    rows = [pieces[index * len(pieces) // count] for index in range(count)]
+    rows[-1] = rows[-1][: tokens - sum(map(len, rows[:-1]))]
+    per_batch = max(1, batch_tokens // len(rows[0]))
+    for first in range(0, count, per_batch):
+        yield padded([torch.cat([start, row]) for row in rows[first : first + per_batch]])
+
+
+def padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Rows of ids as one matrix with zeros at the ends, and the mask of the real positions."""
+    masks = [torch.ones(len(row), dtype=torch.bool) for row in rows]
+    return pad_sequence(rows, batch_first=True), pad_sequence(masks, batch_first=True)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ffn_surgery.fit.balance import balanced
 from ffn_surgery.fit.inherit import inherit
 from ffn_surgery.fit.problem import CHUNK_ROWS, MLP, Rows, metric_root, relative_error
 from ffn_surgery.fit.refine import refine
 from ffn_surgery.fit.select import select
-from ffn_surgery.fit.solve import NormalEquations
+from ffn_surgery.fit.solve import ONE_JOB, OPEN_ENDED, NormalEquations
 from ffn_surgery.modeling_swiglu import SwiGLU
 from ffn_surgery.progress import Advance
 
@@ -34,18 +35,28 @@ def fit_block(
     epochs: float,
     generator: torch.Generator,
     advance: Advance = lambda share: None,
+    budget: int = 0,
 ) -> Fitted:
-    """`metric` is (d, d) and says which output errors matter. `advance` sums to 1."""
+    """`metric` is (d, d) and says which output errors matter. `advance` sums to 1.
+
+    A model with one job has a `budget`, the tokens that it read. Its rows are balanced up to that.
+    """
     # Neighbouring rows are alike, so the validation rows are one run, not a random draw.
     split = len(rows) - max(1, min(CHUNK_ROWS, int(len(rows) * _VALIDATION_SHARE)))
     train, validation = rows[:split], rows[split:]
+    if budget:
+        train = balanced(mlp, train, budget, generator)
     root = metric_root(metric)
     features, hidden = mlp.second.shape
     bias, down_bias = mlp.first_bias is not None, mlp.second_bias is not None
 
-    sample = train.sample(max(2 * CHUNK_ROWS, _SOLVE_ROWS_PER_UNIT * hidden), generator)
+    # With less of a prior, the solve needs more rows.
+    solve_rows = _SOLVE_ROWS_PER_UNIT * hidden * (2 if budget else 1)
+    sample = train.sample(max(2 * CHUNK_ROWS, solve_rows), generator)
     units = inherit(mlp, sample[: max(CHUNK_ROWS, 4 * features)])
-    equations = NormalEquations.gather(units, sample, mlp.second, intercept=down_bias)
+    equations = NormalEquations.gather(
+        units, sample, mlp.second, down_bias, ONE_JOB if budget else OPEN_ENDED
+    )
     kept = select(equations, root, width)
     down_weight, down_offset = equations.solve(kept)
 

@@ -14,6 +14,7 @@ from ffn_surgery.schedule import evenly_spaced, rate_factor
 _BATCH_ROWS = 512
 _LEAST_STEPS = 5
 _VALIDATIONS = 6
+_HALVINGS = 3
 
 # Each rate is relative to the scale of what it moves, so one set serves every model.
 _GATE_RATE, _UP_RATE, _DOWN_RATE, _BIAS_RATE = 0.006, 0.003, 0.02, 0.002
@@ -57,6 +58,14 @@ def refine(
             if (error_now := relative_error(candidate, validation, root)) < least:
                 best, least = candidate, error_now
         advance(1 / steps)
+    # With few rows, the steps may overshoot. A part of the way is then still a gain.
+    for _ in range(_HALVINGS if best is start else 0):
+        for weight, origin in zip(
+            block.parameters(), coordinates.enter(start).parameters(), strict=True
+        ):
+            weight.lerp_(origin, 0.5)
+        if relative_error(candidate := coordinates.leave(block), validation, root) < least:
+            return candidate
     return best
 
 

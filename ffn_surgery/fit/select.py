@@ -6,14 +6,11 @@ from torch import Tensor
 from ffn_surgery.fit.solve import NormalEquations
 
 _UNITS_PER_STEP = 32
-# A unit that is silent on the calibration data may fire on other text. So every unit is taken to
-# have this share of the mean activity besides its own, which protects those with large outputs.
-_UNSEEN_ACTIVITY = 0.2
 
 
 def select(equations: NormalEquations, root: Tensor, width: int) -> Tensor:
     """The indices of `width` units, in order. `root` is the root of the output's metric."""
-    gram, cross = equations.with_ridge(_UNSEEN_ACTIVITY)
+    gram, cross = equations.with_ridge(equations.caution.unseen_activity)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
     solution = inverse @ cross @ root.double()
     alive = torch.ones(len(inverse), dtype=torch.bool, device=inverse.device)

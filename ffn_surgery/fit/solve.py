@@ -9,9 +9,25 @@ from torch import Tensor
 
 from ffn_surgery.fit.problem import Rows
 
-# The original weights count for about this many rows. With few rows, they decide.
-_PRIOR_ROWS = 500
 _ROUNDING = 1e-8
+
+
+@dataclass(frozen=True)
+class Caution:
+    """How far the original weights are trusted over the data.
+
+    They count for about `prior_rows` rows, so with few rows they decide. And a unit that is silent
+    on the data may fire elsewhere, so in selection every unit is credited with `unseen_activity`
+    times the mean activity, which protects those with large outputs.
+    """
+
+    prior_rows: int
+    unseen_activity: float
+
+
+# A language model meets text unlike any sample. A model with one job is calibrated on that job.
+OPEN_ENDED = Caution(prior_rows=500, unseen_activity=0.2)
+ONE_JOB = Caution(prior_rows=100, unseen_activity=0.0)
 
 
 def ridge_for(gram: Tensor, share: float) -> float:
@@ -29,10 +45,16 @@ class NormalEquations:
     target_mean: Tensor
     prior: Tensor
     rows: int
+    caution: Caution
 
     @classmethod
     def gather(
-        cls, units: Callable[[Tensor], Tensor], rows: Rows, prior: Tensor, intercept: bool
+        cls,
+        units: Callable[[Tensor], Tensor],
+        rows: Rows,
+        prior: Tensor,
+        intercept: bool,
+        caution: Caution = OPEN_ENDED,
     ) -> Self:
         """`prior` is the original second matrix, (d, units)."""
         features, hidden = prior.shape
@@ -52,11 +74,11 @@ class NormalEquations:
         gram -= torch.outer(unit_sum, offset)
         # If the rows are all alike, what is left is rounding error. This outweighs it.
         gram.diagonal().add_(_ROUNDING * rows.weights.sum() * shift.square().mean())
-        return cls(gram, cross, shift + offset, target_mean.double(), prior.T, len(rows))
+        return cls(gram, cross, shift + offset, target_mean.double(), prior.T, len(rows), caution)
 
     def with_ridge(self, share: float = 0.0) -> tuple[Tensor, Tensor]:
         """(gram, cross), pulled towards the prior by `share` more than so few rows need."""
-        ridge = ridge_for(self.gram, share + _PRIOR_ROWS / self.rows)
+        ridge = ridge_for(self.gram, share + self.caution.prior_rows / self.rows)
         gram = self.gram.clone()
         gram.diagonal().add_(ridge)
         return gram, self.cross + ridge * self.prior

@@ -4,14 +4,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from ffn_surgery.config import Options
 from ffn_surgery.surgery.site import BlockFit, Plan, Record
 from ffn_surgery.version import __version__
 
 REPORT_NAME = "report.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Metrics = dict[str, float]
 
@@ -28,10 +28,11 @@ class Origin(Record):
 
 
 class CurvePoint(Record):
-    """One point of a recovery curve."""
+    """One point of a recovery curve. The held-out loss is under its own name, such as `kl`."""
+
+    model_config = ConfigDict(extra="allow")
 
     tokens: int
-    kl: float
 
 
 class Stage(Record):
@@ -45,6 +46,8 @@ class Stage(Record):
     data: str | None = None
     tokens: int = 0
     held_out_tokens: int = 0
+    skipped_rows: dict[str, int] = Field(default_factory=dict)
+    truncated_rows: int = 0
     before: Metrics = Field(default_factory=dict)
     after: Metrics = Field(default_factory=dict)
     blocks: tuple[BlockFit, ...] = ()
@@ -58,7 +61,9 @@ class Report(Record):
     stages: tuple[Stage, ...]
 
     def followed_by(self, stage: Stage) -> "Report":
-        return self.model_copy(update={"stages": (*self.stages, stage)})
+        return self.model_copy(
+            update={"stages": (*self.stages, stage), "format_version": FORMAT_VERSION}
+        )
 
     def write(self, folder: Path) -> None:
         (folder / REPORT_NAME).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
@@ -66,9 +71,16 @@ class Report(Record):
 
 class Evaluation(Record):
     format_version: int = FORMAT_VERSION
+    task: str
     data: str
     tokens: int
+    examples: int
+    labelled: int
+    skipped_rows: dict[str, int]
+    truncated_rows: int
     metrics: Metrics
+    intervals: dict[str, tuple[float, float]]
+    missed: tuple[str, ...]
 
 
 def provenance(options: Options) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ffn_surgery.report.schema import Evaluation, Metrics, Report
+from ffn_surgery.report.metrics import METRICS
+from ffn_surgery.report.schema import Evaluation, Metrics, Report, Stage
 from ffn_surgery.surgery.site import Plan
 
 
@@ -18,8 +19,7 @@ def show(result: Plan | Report | Evaluation) -> None:
     if isinstance(result, Plan):
         _show_plan(console, result)
     elif isinstance(result, Evaluation):
-        console.print(f"On {result.tokens:,} tokens ({result.data}):")
-        console.print(_metrics_table({"converted": result.metrics}, by_position=True))
+        _show_evaluation(console, result)
     else:
         _show_report(console, result)
 
@@ -50,6 +50,7 @@ def _show_plan(console: Console, plan: Plan) -> None:
         f"{plan.architecture}: {len(plan.sites)} MLPs to convert, "
         f"{plan.parameters_before:,} -> {plan.parameters_after:,} parameters ({change:+.3%})"
     )
+    console.print(f"Task: {plan.task}. Format: {plan.format}.")
 
 
 def _show_skipped(console: Console, plan: Plan) -> None:
@@ -73,18 +74,50 @@ def _show_report(console: Console, report: Report) -> None:
     if stage.after:
         console.print(f"On {stage.held_out_tokens:,} held-out tokens ({stage.data}):")
         columns = {"before recovery": stage.before} if stage.command == "recover" else {}
-        console.print(_metrics_table(columns | {f"after {stage.command}": stage.after}))
+        columns[f"after {stage.command}"] = stage.after
+        table = _table("", "original", *columns)
+        for name, (label, style) in METRICS.items():
+            if name in stage.after:
+                original = _cell(stage.after, f"original_{name}", style)
+                table.add_row(label, original, *(_cell(m, name, style) for m in columns.values()))
+        console.print(table)
+        _show_rows(console, stage)
 
 
-def _metrics_table(columns: dict[str, Metrics], by_position: bool = False) -> Table:
-    table = _table("", "original", *columns)
-    models = list(columns.values())
-    table.add_row("KL from the original", "0", *(f"{m['kl']:.4f}" for m in models))
-    for name in models[0]:
-        if by_position and name.startswith("kl at "):
-            label = name.replace("kl at", "  positions")
-            table.add_row(label, "0", *(f"{m[name]:.4f}" for m in models))
-    original = models[0]["original_perplexity"]
-    table.add_row("perplexity", f"{original:.2f}", *(f"{m['perplexity']:.2f}" for m in models))
-    table.add_row("same top token", "100%", *(f"{m['agreement']:.1%}" for m in models))
-    return table
+def _show_evaluation(console: Console, result: Evaluation) -> None:
+    labelled = f", {result.labelled:,} with labels" if result.labelled else ""
+    console.print(
+        f"{result.task.capitalize()}, on {result.tokens:,} tokens in {result.examples:,} examples{labelled} ({result.data}):"
+    )
+    paired = "original_parameters" in result.metrics
+    table = _table("", "original", "converted", "change") if paired else _table("", "model")
+    for name, (label, style) in METRICS.items():
+        for key in (key for key in result.metrics if key.partition(" at ")[0] == name):
+            keys = (f"original_{key}", key, f"{key}_change") if paired else (key,)
+            cells = (
+                _cell(result.metrics, each, style, result.intervals.get(each)) for each in keys
+            )
+            table.add_row(
+                label if key == name else f"  positions {key.partition(' at ')[2]}", *cells
+            )
+    console.print(table)
+    console.print("Brackets hold 95% confidence intervals.")
+    _show_rows(console, result)
+    for fault in result.missed:
+        console.print(f"Missed: {fault}")
+
+
+def _cell(
+    metrics: Metrics, name: str, style: str, interval: tuple[float, float] | None = None
+) -> str:
+    if name not in metrics:
+        return ""
+    brackets = f" [{interval[0]:{style}}, {interval[1]:{style}}]" if interval else ""
+    return f"{metrics[name]:{style}}{brackets}"
+
+
+def _show_rows(console: Console, result: Stage | Evaluation) -> None:
+    for reason, count in result.skipped_rows.items():
+        console.print(f"Rows skipped because {reason}: {count:,}")
+    if result.truncated_rows:
+        console.print(f"Rows truncated: {result.truncated_rows:,}")

@@ -3,26 +3,24 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from ffn_surgery.errors import SurgeryError
 from ffn_surgery.fit.block import fit_block
-from ffn_surgery.fit.problem import Rows
 from ffn_surgery.modeling_swiglu import graft
 from ffn_surgery.precision import round_to
-from ffn_surgery.progress import Advance, log, progress
-from ffn_surgery.surgery.fisher import fisher_metrics
+from ffn_surgery.progress import log, progress
 from ffn_surgery.surgery.patching import sharing_weights
-from ffn_surgery.surgery.probe import probe_inputs
 from ffn_surgery.surgery.replay import Replay, can_skip_finished
+from ffn_surgery.surgery.rows import corrective_rows, own_rows, seen_inputs
+from ffn_surgery.surgery.sensitivity import sensitivities
 from ffn_surgery.surgery.site import BlockFit, Site
 from ffn_surgery.surgery.verify import check_grafts, mlp_at
-from ffn_surgery.tasks.task import Batch, Task, count_tokens
+from ffn_surgery.tasks.batch import Batch, count_tokens
+from ffn_surgery.tasks.task import Task
 
 # Reading a layer's activations takes about as long as this many epochs of refinement.
 _CAPTURE_COST = 1.7
-# No row counts for more than this many typical rows, even if its stream is nearly constant.
-_HEAVIEST_ROW = 10
 
 
 def distil(
@@ -36,25 +34,49 @@ def distil(
 ) -> tuple[PreTrainedModel, list[BlockFit]]:
     """The converted model, which shares all its other weights with the unchanged original."""
     generator = torch.Generator().manual_seed(seed)
-    skip_finished = can_skip_finished(original, batches[0], sites)
+    measured = sensitivities(original, task, batches, sites, generator)
+    regular = [site for site in sites if not (site.routed or measured[site].irregular)]
+    skip_finished = len(regular) == len(sites) and can_skip_finished(original, batches[0], sites)
     if not skip_finished:
         log("This model's layers cannot be run one at a time, so conversion will be slower.")
-    metrics = fisher_metrics(original, task, batches, sites, generator)
     converted = sharing_weights(original)
     teacher, student = (Replay(m, batches, sites, skip_finished) for m in (original, converted))
 
     fits = []
-    with progress("Fitting blocks", len(sites) * (_CAPTURE_COST + epochs)) as advance:
+    seen: dict[Site, tuple[Tensor, Tensor]] = {}
+    with (
+        progress("Fitting blocks", len(sites) * (_CAPTURE_COST + epochs)) as advance,
+        torch.no_grad(),
+    ):
         for site in sites:
-            rows = _rows(teacher, student, site, lambda share: advance(share * _CAPTURE_COST))
+            mlp = mlp_at(original, site)
+            if site in regular:
+                rows = corrective_rows(
+                    teacher,
+                    student,
+                    site,
+                    mlp,
+                    measured[site],
+                    task.even,
+                    lambda share: advance(share * _CAPTURE_COST),
+                )
+            else:
+                if site not in seen:
+                    experts = [s for s in sites if s.routed and s.layer == site.layer]
+                    seen = seen_inputs(
+                        teacher, experts if site.routed else [site], measured, generator
+                    )
+                rows = own_rows(site, mlp, seen, generator)
+                advance(_CAPTURE_COST)
             fitted = fit_block(
-                mlp_at(original, site),
+                mlp,
                 rows,
-                metrics.pop(site).to(original.device),
+                measured.pop(site).metric.to(original.device),
                 site.width,
                 epochs,
                 generator,
                 lambda share: advance(share * epochs),
+                budget=0 if task.even else count_tokens(batches),
             )
             del rows
             if fitted.refined_error >= fitted.solved_error:
@@ -63,29 +85,8 @@ def distil(
                 )
             # Rounded now, so that later blocks correct the rounding too.
             round_to(fitted.block, dtype)
-            graft(converted.base_model, site.spec(), fitted.block)
+            graft(converted, site.spec(), fitted.block)
             errors = {"solved_error": fitted.solved_error, "refined_error": fitted.refined_error}
             fits.append(BlockFit(path=site.first, **errors))
-    check_grafts(converted, probe_inputs(converted), sites)
+    check_grafts(converted, task.subject.probe.inputs, sites)
     return converted, fits
-
-
-def _rows(teacher: Replay, student: Replay, site: Site, advance: Advance) -> Rows:
-    """The student's inputs, and the outputs that would put it back on the teacher's stream."""
-    total, device = count_tokens(teacher.batches), teacher.model.device
-    inputs, targets = (torch.empty(total, site.features, device=device) for _ in range(2))
-    variance = torch.empty(total, device=device)
-    start = 0
-    for wanted, have in zip(teacher.read(site), student.read(site, without_mlp=True), strict=True):
-        if not all(tensor.sum().isfinite() for tensor in (*wanted, *have)):
-            raise SurgeryError(
-                f"The activations at {site.first} are not finite; nothing was saved.",
-                "Check that the original model runs on this data, or try a lower --max-length.",
-            )
-        span = slice(start, start := start + len(have.inputs))
-        inputs[span], targets[span] = have.inputs, wanted.stream - have.stream
-        variance[span] = wanted.stream.var(1)
-        advance(len(have.inputs) / total)
-    # Norms divide the stream by its spread, so an error matters less where that is large.
-    typical = variance.median().clamp(min=1e-12)
-    return Rows(inputs, targets, (typical / variance).clamp(max=_HEAVIEST_ROW))

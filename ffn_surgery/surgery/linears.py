@@ -11,6 +11,15 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D) and plain and not list(module.children())
 
 
+def is_one_by_one(module: nn.Module) -> bool:
+    """A convolution that works on each position alone, as a linear layer does."""
+    return (
+        isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        and set(module.kernel_size) == {1}
+        and not list(module.children())
+    )
+
+
 def weight_of(linear: nn.Module) -> Tensor:
     """The (out, in) matrix."""
     weight = linear.get_parameter("weight")

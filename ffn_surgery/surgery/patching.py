@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,7 +25,3 @@ def sharing_weights(model: Model) -> Model:
     """A second tree of modules over the same tensors: a graft on one leaves the other alone."""
     shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
     return copy.deepcopy(model, shared)
-
-
-def tensors_in(nested: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]

@@ -1,5 +1,7 @@
 """Make the plan from a model without weights, and rehearse it there."""
 
+from collections.abc import Sequence
+
 import torch
 from transformers import PreTrainedModel
 
@@ -7,29 +9,33 @@ from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.modeling_swiglu import SwiGLU, graft
 from ffn_surgery.surgery.discover import GATED, discover
 from ffn_surgery.surgery.patching import sharing_weights
-from ffn_surgery.surgery.probe import probe_inputs
+from ffn_surgery.surgery.patterns import LEFT_OUT, chosen
 from ffn_surgery.surgery.site import Plan
-from ffn_surgery.surgery.trace import noise_from_linears, trace
+from ffn_surgery.surgery.trace import noise_from_linears, trace, with_functions_as_modules
 from ffn_surgery.surgery.verify import REPORT_IT, check_grafts
+from ffn_surgery.tasks.task import Probe
 
 
-def make_plan(model: PreTrainedModel) -> Plan:
+def make_plan(
+    model: PreTrainedModel, probe: Probe, include: Sequence[str] = (), exclude: Sequence[str] = ()
+) -> Plan:
     """`model` may be a skeleton: no linear's weights are read. It is left unchanged."""
     architecture = type(model).__name__
-    with explained(f"Cannot run {architecture} on a probe input", REPORT_IT):
-        inputs = probe_inputs(model)
-        with noise_from_linears(model):
-            sites, skipped = discover(model, trace(model, inputs))
+    traced = with_functions_as_modules(model)
+    with explained(f"Cannot trace {architecture}", REPORT_IT), noise_from_linears(traced):
+        sites, skipped = discover(traced, trace(traced, probe.inputs))
+    sites, left_out = chosen(sites, include, exclude, model.base_model_prefix)
 
     rehearsal = sharing_weights(model)
     for site in sites:
         with torch.device("meta"):
-            graft(rehearsal.base_model, site.spec(), SwiGLU(site.features, site.width))
+            block = SwiGLU(site.features, site.width)
+        graft(rehearsal, site.spec(), block)
     with (
         explained(f"{architecture} does not run with SwiGLU blocks", REPORT_IT),
         noise_from_linears(rehearsal),
     ):
-        check_grafts(rehearsal, inputs, sites)
+        check_grafts(rehearsal, probe.inputs, sites)
 
     before = model.num_parameters()
     return Plan(
@@ -37,13 +43,15 @@ def make_plan(model: PreTrainedModel) -> Plan:
         parameters_before=before,
         parameters_after=before + sum(s.parameters_after - s.parameters_before for s in sites),
         sites=tuple(sites),
-        skipped=tuple(skipped),
+        skipped=(*left_out, *skipped),
     )
 
 
 def require_sites(plan: Plan) -> None:
     if plan.sites:
         return
+    if any(item.reason == LEFT_OUT for item in plan.skipped):
+        raise SurgeryError("--include and --exclude leave no MLP to convert.", "Exclude less.")
     if any(item.reason == GATED for item in plan.skipped):
         raise SurgeryError(
             f"This {plan.architecture} is already gated, so there is nothing to convert.",

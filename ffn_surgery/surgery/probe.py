@@ -1,46 +1,54 @@
-"""A small input for any model, built from its forward signature and config."""
+"""Find a small input that a model runs on."""
 
-import inspect
+import statistics
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-PROBE_TOKENS = 12
+from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.forward import float_outputs, run
+from ffn_surgery.surgery.linears import is_linear, weight_of
+from ffn_surgery.surgery.probe_inputs import arguments_of, guesses
+from ffn_surgery.surgery.trace import noise_from_linears
+from ffn_surgery.surgery.verify import REPORT_IT
+from ffn_surgery.tasks.task import Probe
 
 
-def probe_inputs(model: PreTrainedModel) -> dict[str, Any]:
-    """The same inputs on every call, on the model's device."""
-    generator = torch.Generator().manual_seed(0)
-    accepted = inspect.signature(model.forward).parameters
-    config, main = model.config, model.main_input_name
-    vision = getattr(config, "vision_config", None) or config
+def find_probe(model: PreTrainedModel) -> Probe:
+    """The first guess that runs. Give it a model on the CPU: a bad index can disable a GPU."""
+    cause = f"Cannot run {type(model).__name__} on a probe input"
+    faults = []
+    with explained(cause, REPORT_IT), noise_from_linears(model):
+        for inputs in guesses(model):
+            try:
+                with explained(cause, REPORT_IT):
+                    return _tried(model, inputs)
+            except SurgeryError as fault:
+                faults.append(fault)
+    unknown = SurgeryError(f"{cause}: it takes no text, images, audio or time series.", REPORT_IT)
+    raise [*faults, unknown][0]
 
-    def token_ids() -> Tensor:
-        vocabulary = getattr(config.get_text_config(), "vocab_size", 8)
-        # The lowest and highest ids tend to be special tokens.
-        low, high = vocabulary // 4, vocabulary // 2
-        return torch.randint(low, high, (2, PROBE_TOKENS), generator=generator)
 
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(1, *shape, generator=generator).to(model.dtype)
+def _tried(model: PreTrainedModel, inputs: dict[str, Any]) -> Probe:
+    positions: list[int] = []
 
-    inputs: dict[str, Any] = {}
-    # A dual encoder needs both towers; a model that generates text runs without an image.
-    dual = {"input_ids", "pixel_values"} <= accepted.keys() and not model.can_generate()
-    if main == "input_ids" or dual:
-        inputs["input_ids"] = token_ids()
-    if main == "pixel_values" or dual:
-        size = getattr(vision, "image_size", 224)
-        height, width = (size, size) if isinstance(size, int) else size
-        inputs["pixel_values"] = noise(getattr(vision, "num_channels", 3), height, width)
-    if main == "input_features":
-        inputs[main] = noise(config.num_mel_bins, 2 * config.max_source_positions)
-    if main == "input_values":
-        inputs[main] = noise(16_000)
-    if config.is_encoder_decoder and "decoder_input_ids" in accepted:
-        inputs["decoder_input_ids"] = token_ids()[: len(inputs[main])]
+    def count(module: nn.Module, args: Any, output: Tensor) -> None:
+        positions.append(output[..., 0].numel())
 
-    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
-    return inputs | ({"use_cache": False} if "use_cache" in accepted else {})
+    with ExitStack() as stack, torch.no_grad():
+        for path, module in model.named_modules():
+            in_a_layer = is_linear(module) and any(part.isdigit() for part in path.split("."))
+            if in_a_layer and len(weight := weight_of(module)) > weight.shape[1]:
+                stack.enter_context(module.register_forward_hook(count))
+        output = run(model, inputs)
+    if not float_outputs(output):
+        raise ValueError("it returns no numbers to compare")
+    values = sum(tensor.numel() for tensor in float_outputs(inputs))
+    # Towers and stages differ in length. An image counts as what a typical MLP sees of it.
+    typical = statistics.median_high(positions or [1])
+    names = frozenset(output) if isinstance(output, Mapping) else frozenset()
+    return Probe(inputs, arguments_of(model.forward), names, typical / values if values else 0.0)

@@ -14,15 +14,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
+from ffn_surgery.errors import SurgeryError
+from ffn_surgery.modeling_swiglu import module_at
 from ffn_surgery.surgery.patching import replaced_forward
 from ffn_surgery.surgery.residual import ResidualWatch
 from ffn_surgery.surgery.site import Site
-from ffn_surgery.surgery.verify import agree, observe
-from ffn_surgery.tasks.task import Batch
+from ffn_surgery.surgery.verify import REPORT_IT, agree, as_rows, observe
+from ffn_surgery.tasks.batch import Batch
 
 
 class Capture(NamedTuple):
-    """One MLP's input, and the residual stream once its output is added: (unmasked rows, d)."""
+    """One MLP's input, and the residual stream once its output is added: (rows, d)."""
 
     inputs: Tensor
     stream: Tensor
@@ -67,8 +69,26 @@ class Replay:
             yield capture
         self._finished |= finishing
 
+    @torch.no_grad()
+    def read_inputs(self, sites: Sequence[Site]) -> Iterator[dict[Site, Tensor]]:
+        """For each batch, the rows that reach each site in a whole pass, over all its calls."""
+
+        def record(calls: list[Tensor], module: nn.Module, args: Any) -> None:
+            calls.append(as_rows(args[0]))
+
+        for batch in self.batches:
+            seen = {
+                site: [torch.zeros(0, site.features, device=self.model.device)] for site in sites
+            }
+            with ExitStack() as stack:
+                for site, calls in seen.items():
+                    hook = partial(record, calls)
+                    stack.enter_context(self._module(site.first).register_forward_pre_hook(hook))
+                batch.run(self.model)
+            yield {site: torch.cat(calls) for site, calls in seen.items()}
+
     def _module(self, path: str) -> nn.Module:
-        return self.model.base_model.get_submodule(path)
+        return module_at(self.model, path)
 
     def _fast_forward(self, stack: ExitStack, saved: dict[str, Any], finishing: set[str]) -> None:
         def save(key: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -101,18 +121,21 @@ class Replay:
             return x.new_zeros(*x.shape[:-1], features)
 
         if without_mlp:
-            stack.enter_context(replaced_forward(first, partial(zeros, 1)))
-            stack.enter_context(replaced_forward(self._module(site.activation), lambda x: x))
+            stack.enter_context(replaced_forward(first, partial(zeros, site.hidden)))
             stack.enter_context(replaced_forward(second, partial(zeros, site.features)))
         stack.enter_context(
-            first.register_forward_pre_hook(lambda _, x: inputs.append(x[0].clone()))
+            first.register_forward_pre_hook(lambda _, x: inputs.append(as_rows(x[0])))
         )
         stack.enter_context(second.register_forward_hook(follow))
         stack.enter_context(layer.register_forward_hook(stop))
-        batch = batch.to(self.model.device)
         with suppress(_LayerDone):
-            self.model(**batch.inputs)
-        return Capture(batch.unmasked(inputs[0]), batch.unmasked(watch.stream))
+            batch.run(self.model)
+        if len(inputs) != 1:
+            raise SurgeryError(
+                f"{site.first} runs {len(inputs)} times on some inputs, and once on others.",
+                REPORT_IT,
+            )
+        return Capture(inputs[0], watch.stream.reshape(inputs[0].shape))
 
 
 def can_skip_finished(model: PreTrainedModel, batch: Batch, sites: Sequence[Site]) -> bool:
@@ -121,14 +144,13 @@ def can_skip_finished(model: PreTrainedModel, batch: Batch, sites: Sequence[Site
     It does change things where a layer passes on more than its output. Such a model is run from
     the start for every site, which is slower and always right.
     """
-    batch = batch.to(model.device)
-    expected = observe(model, batch.inputs, [site.first for site in sites])
+    expected = observe(model, batch.inputs, [site.first for site in sites], batch.seed)
     replay = Replay(model, [batch], sites, skip_finished=True)
     try:
         return all(
-            agree(capture.inputs, batch.unmasked(expected[site.first][0]), tolerance=1e-5)
+            agree(capture.inputs, expected[site.first][0], tolerance=1e-5)
             for site in sites
             for capture in replay.read(site)
         )
-    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):
+    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, SurgeryError):
         return False

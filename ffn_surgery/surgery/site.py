@@ -4,13 +4,18 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+CUSTOM = "custom"
+
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
 
 class Site(Record):
-    """One MLP and the block that replaces it. Paths start at the model's `base_model`."""
+    """One MLP and the block that replaces it. Paths start at the model's `base_model`.
+
+    `routed` marks an expert, which sees only some of the tokens.
+    """
 
     layer: str
     first: str
@@ -25,6 +30,7 @@ class Site(Record):
     width: int
     parameters_before: int
     parameters_after: int
+    routed: bool = False
 
     def spec(self) -> dict[str, Any]:
         """What `graft` needs. It is kept in the converted model's config.json."""
@@ -45,6 +51,8 @@ class Plan(Record):
     parameters_after: int
     sites: tuple[Site, ...]
     skipped: tuple[Skipped, ...]
+    task: str = "causal language modelling"
+    format: str = CUSTOM
 
 
 class BlockFit(Record):

@@ -1,7 +1,8 @@
 """Record the data flow of one forward pass, with each linear layer as a single step."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ffn_surgery.surgery.linears import is_linear, weight_of
-from ffn_surgery.surgery.patching import replaced_forward, tensors_in
+from ffn_surgery.forward import float_outputs, run, tensors_in
+from ffn_surgery.surgery.linears import is_linear, is_one_by_one, weight_of
+from ffn_surgery.surgery.patching import Model, replaced_forward, sharing_weights
 
 # Operations that keep every value and its place in the last dimension. Dropout is off.
 _TRANSPARENT = {"view", "_unsafe_view", "_reshape_alias", "alias", "detach", "clone", "_to_copy"}
@@ -30,6 +32,7 @@ class Step:
     name: str
     sources: list["Step"]
     linear: bool = False
+    one_by_one: bool = False
     transparent: bool = False
     pointwise: bool = False
     shape: tuple[int, ...] = ()
@@ -38,9 +41,9 @@ class Step:
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a module: the shape of its first input, and the steps that ran inside."""
+    """One call of a module: the shapes of its inputs, and the steps that ran inside."""
 
-    input_shape: tuple[int, ...]
+    input_shapes: list[tuple[int, ...]]
     steps: range
 
 
@@ -51,7 +54,7 @@ class Trace(TorchDispatchMode):
         self.calls: dict[nn.Module, list[Call]] = defaultdict(list)
         # Holding each tensor stops its id from being used again.
         self._producers: dict[int, tuple[Step, Tensor]] = {}
-        self._open_calls: list[tuple[tuple[int, ...], int]] = []
+        self._open_calls: list[tuple[list[tuple[int, ...]], int]] = []
         self._inside_linear = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,16 +77,38 @@ class Trace(TorchDispatchMode):
         return step
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs = tensors_in((args, kwargs))
-        self._open_calls.append((tuple(inputs[0].shape) if inputs else (), len(self.steps)))
-        self._inside_linear = is_linear(module)
+        shapes = [tuple(tensor.shape) for tensor in float_outputs((args, kwargs))]
+        self._open_calls.append((shapes, len(self.steps)))
+        self._inside_linear = is_linear(module) or is_one_by_one(module)
 
     def _leave(self, path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if is_linear(module):
+        if is_linear(module) or is_one_by_one(module):
             self._inside_linear = False
-            self._record(path, (args, kwargs), output).linear = True
-        shape, first_step = self._open_calls.pop()
-        self.calls[module].append(Call(shape, range(first_step, len(self.steps))))
+            step = self._record(path, (args, kwargs), output)
+            step.linear, step.one_by_one = is_linear(module), is_one_by_one(module)
+        shapes, first_step = self._open_calls.pop()
+        self.calls[module].append(Call(shapes, range(first_step, len(self.steps))))
+
+
+class Function(nn.Module):
+    """A plain function as a module, so that its calls are seen."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function, self.name = function, function.__name__
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def with_functions_as_modules(model: Model) -> Model:
+    """A copy in which an attribute such as `self.act = F.relu` is a slot like any other."""
+    model = sharing_weights(model)
+    for module in list(model.modules()):
+        for name, value in list(vars(module).items()):
+            if (inspect.isfunction(value) or inspect.isbuiltin(value)) and name != "forward":
+                setattr(module, name, Function(value))
+    return model
 
 
 def trace(model: nn.Module, inputs: Mapping[str, Any]) -> Trace:
@@ -94,7 +119,7 @@ def trace(model: nn.Module, inputs: Mapping[str, Any]) -> Trace:
             stack.enter_context(module.register_forward_pre_hook(recorder._enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))
         with torch.no_grad(), recorder:
-            model(**inputs)
+            run(model, inputs)
     return recorder
 
 
@@ -103,10 +128,12 @@ def noise_from_linears(model: nn.Module) -> Iterator[None]:
     """Make each linear return noise, so that a model without weights runs, and runs at once."""
     generator = torch.Generator().manual_seed(0)
 
-    def noise(features: int, x: Tensor) -> Tensor:
-        return torch.randn(*x.shape[:-1], features, generator=generator).to(x)
+    def noise(outputs: int, inputs: int, x: Tensor, *_: Any, **__: Any) -> Tensor:
+        if x.shape[-1] != inputs:
+            raise ValueError(f"a linear layer of {inputs} inputs is given {x.shape[-1]}")
+        return torch.randn(*x.shape[:-1], outputs, generator=generator).to(x)
 
     with ExitStack() as stack:
         for module in filter(is_linear, model.modules()):
-            stack.enter_context(replaced_forward(module, partial(noise, len(weight_of(module)))))
+            stack.enter_context(replaced_forward(module, partial(noise, *weight_of(module).shape)))
         yield

@@ -1,149 +1,133 @@
 """Causal language models: batches are token windows, and the loss is the next token's KL."""
 
-from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from ffn_surgery.config import DataOptions
+from ffn_surgery.data.documents import benchmark_text, documents
+from ffn_surgery.data.sample import CHARACTERS_PER_TOKEN
 from ffn_surgery.data.sources import public_name
 from ffn_surgery.data.tokens import distinct_contexts, read_tokens
-from ffn_surgery.data.windows import windows
+from ffn_surgery.data.windows import benchmark_windows, windows
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.tasks.sampling import draw, sample_tokens
-from ffn_surgery.tasks.task import Batch, Corpus, Demand
+from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
+from ffn_surgery.tasks.losses import NEXT_TOKEN_KL
+from ffn_surgery.tasks.sampling import sample_tokens
+from ffn_surgery.tasks.task import Prepare, TokenTask
 from ffn_surgery.team import Team
 
-_DEFAULT_MAX_LENGTH = 2048
-_LENGTH_KEYS = "max_position_embeddings", "max_seq_len", "max_target_positions"
-_POSITION_EDGES = 0, 16, 64, 256, 1024, 4096
-_POSITION_NAMES = [
-    *(f"kl at {low}-{high - 1}" for low, high in pairwise(_POSITION_EDGES)),
-    f"kl at {_POSITION_EDGES[-1]}+",
-]
+# Writing text is slow, and a model's own text has no published figure to match.
+_SAMPLED_TEST_TOKENS = 32_768
 
 
-@dataclass(frozen=True)
-class CausalLM:
-    config: Any
-    tokenizer: Any
+def window_batch(ids: Tensor, mask: Tensor, seed: int = 0) -> Batch:
+    """Windows are padded at the end, so a position has a target if the next one is real."""
+    targets = ids.roll(-1, 1).masked_fill(~functional.pad(mask[:, 1:], (0, 1)), NO_TARGET)
+    inputs = {"input_ids": ids, "attention_mask": mask.long(), "use_cache": False}
+    return Batch(inputs, len(ids), int(mask.sum()), not mask.all(), mask, targets, seed=seed)
+
+
+class CausalLM(TokenTask):
+    name = "causal language modelling"
+    loss = NEXT_TOKEN_KL
+    even = True
+
+    def read(self, demand: Demand) -> Prepare:
+        length = self.max_length(self.config.get_text_config())
+        corpus = self._from_data(demand, length) if self.options.data else None
+
+        def prepare(model: Any, team: Team) -> Corpus:
+            self._check(model, length)
+            return corpus or self._sampled(model, demand, length, team)
+
+        return prepare
 
     @torch.no_grad()
-    def check(self, model: Any, options: DataOptions) -> None:
-        length = self._max_length(options)
+    def _check(self, model: Any, length: int) -> None:
         ids = torch.arange(length, device=model.device)[None] % 64 + 4
         with explained(f"The model fails on a window of {length} tokens", "Lower --max-length."):
             model.base_model(input_ids=ids, use_cache=False)
         ids = ids[:, :8].repeat(2, 1)
         ids[1, -1] += 1
         one, other = model(input_ids=ids, use_cache=False).logits[:, :-1].log_softmax(-1)
-        if self.distillation_loss(one, other) > 1e-3:
+        if self.loss.between(one, other).sum() > 1e-3:
             raise SurgeryError(
                 f"This {type(model).__name__} looks at later tokens, so it is not causal.",
-                "This release converts causal language models only.",
+                "Save it from the class that it was trained as, such as its masked LM.",
             )
 
-    def read(self, options: DataOptions, demand: Demand) -> Corpus:
-        self._max_length(options)  # A bad length is refused before the data is read.
-        train, held_out = read_tokens(options, self._encode, demand.purpose, demand.held_out_tokens)
+    def _from_data(self, demand: Demand, length: int) -> Corpus:
+        options, source = self.options, public_name(self.options.data or "")
+        if demand.is_test:
+            text = benchmark_text(options, self.tokenizer, options.tokens * CHARACTERS_PER_TOKEN)
+            if not text.strip():
+                raise SurgeryError(f"{options.data} holds no text.", "Give --data some text.")
+            stream = self.checked_ids(torch.tensor(self._ids([text])[0]))
+            cut = benchmark_windows(
+                stream, options.tokens, length, options.batch_tokens, self._opening()
+            )
+            return Corpus(_batches(cut), [], source)
+
+        def encode(texts: list[str]) -> list[list[int]]:
+            return [ids + self._separator() for ids in self._ids(texts)]
+
+        skipped: Counter[str] = Counter()
+        texts = documents(options, self.tokenizer, skipped)
+        train, held_out = read_tokens(
+            texts, options, encode, demand.purpose, demand.held_out_tokens
+        )
         if (distinct := distinct_contexts(train)) < demand.least_tokens:
             raise SurgeryError(
                 f"The data is too small for a sound result: it has {distinct:,} tokens once "
                 f"repeats are left out, and at least {demand.least_tokens:,} are needed.",
                 "Give more text, or leave out --data and the model will write its own.",
             )
-        if torch.cat([train, held_out]).max() >= self.config.vocab_size:
-            raise SurgeryError(
-                f"The tokenizer gives ids beyond the model's {self.config.vocab_size} embeddings.",
-                "Save the model together with the tokenizer that it was trained with.",
-            )
-        return self._corpus(train, held_out, options, public_name(options.data or ""))
+        self.checked_ids(torch.cat([train, held_out]))
+        corpus = self._corpus(train, held_out, options.tokens, length, source)
+        return replace(corpus, skipped_rows=skipped)
 
-    def sample(self, model: Any, options: DataOptions, demand: Demand, team: Team) -> Corpus:
+    def _sampled(self, model: Any, demand: Demand, length: int, team: Team) -> Corpus:
+        options, tokens = self.options, self.options.tokens
+        if demand.is_test and "tokens" not in options.model_fields_set:
+            tokens = _SAMPLED_TEST_TOKENS
         stream = sample_tokens(
             model,
             start=[*self._opening(), *self._separator(), 0][0],
-            vocabulary=min(len(self.tokenizer), self.config.vocab_size),
-            tokens=options.tokens + demand.held_out_tokens,
-            max_length=self._max_length(options),
+            vocabulary=min(len(self.tokenizer), self.config.get_text_config().vocab_size),
+            tokens=tokens + demand.held_out_tokens,
+            max_length=length,
             batch_tokens=options.batch_tokens,
             salt=f"{demand.purpose} {options.seed}",
             team=team,
         )
-        train, held_out = stream[: options.tokens], stream[options.tokens :]
-        return self._corpus(train, held_out, options, "text sampled from the original")
+        source = "text sampled from the original"
+        return self._corpus(stream[:tokens], stream[tokens:], tokens, length, source)
 
-    def _corpus(self, train: Tensor, held_out: Tensor, options: DataOptions, source: str) -> Corpus:
-        max_length, opening = self._max_length(options), self._opening()
-
-        def batches(stream: Tensor, tokens: int) -> list[Batch]:
-            cut = windows(stream, tokens, max_length, options.batch_tokens, opening)
-            return [
-                Batch({"input_ids": ids, "attention_mask": mask.long(), "use_cache": False}, mask)
-                for ids, mask in cut
-            ]
-
-        return Corpus(batches(train, options.tokens), batches(held_out, len(held_out)), source)
-
-    def _max_length(self, options: DataOptions) -> int:
-        limits = (getattr(self.config, key, None) for key in _LENGTH_KEYS)
-        limit = next((limit for limit in limits if limit and limit > 0), None)
-        if options.max_length and limit and options.max_length > limit:
-            raise SurgeryError(
-                f"--max-length is {options.max_length}, but the model has {limit} positions.",
-                f"Give {limit} or less, or leave it out.",
-            )
-        return options.max_length or min(limit or _DEFAULT_MAX_LENGTH, _DEFAULT_MAX_LENGTH)
+    def _corpus(
+        self, train: Tensor, held_out: Tensor, tokens: int, length: int, source: str
+    ) -> Corpus:
+        shape = length, self.options.batch_tokens, self._opening()
+        parts = windows(train, tokens, *shape), windows(held_out, len(held_out), *shape)
+        return Corpus(_batches(parts[0]), _batches(parts[1]), source)
 
     def _opening(self) -> list[int]:
         """The special tokens, if any, that the tokenizer puts before every text."""
-        plain = self.tokenizer("a", add_special_tokens=False).input_ids
+        plain = self._ids(["a"])[0]
         return list(takewhile(lambda token: token not in plain, self.tokenizer("a").input_ids))[:2]
 
     def _separator(self) -> list[int]:
         candidates = self.tokenizer.eos_token_id, self.tokenizer.bos_token_id
         return [token for token in candidates if token is not None][:1]
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-        return [ids + self._separator() for ids in encoded]
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
 
-    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
-        return batch.unmasked(model(**batch.inputs).logits).float().log_softmax(-1)
 
-    def distillation_loss(self, predicted: Tensor, original: Tensor) -> Tensor:
-        return functional.kl_div(predicted, original, reduction="sum", log_target=True)
-
-    def sampled_loss(self, predicted: Tensor, generator: torch.Generator) -> Tensor:
-        return functional.nll_loss(predicted, draw(predicted.detach(), generator), reduction="sum")
-
-    def tally(self, batch: Batch, predicted: Tensor, original: Tensor) -> Tensor:
-        kl = functional.kl_div(predicted, original, reduction="none", log_target=True).sum(-1)
-        agreed = predicted.argmax(-1) == original.argmax(-1)
-
-        # Windows are padded at the end, so a position has a label if the next one is real.
-        has_label = functional.pad(batch.mask[:, 1:], (0, 1))
-        labels = batch.inputs["input_ids"].roll(-1, 1).masked_fill(~has_label, -100)[batch.mask]
-        losses = (functional.nll_loss(p, labels, reduction="sum") for p in (predicted, original))
-
-        positions = batch.mask.nonzero()[:, 1].contiguous()
-        buckets = torch.bucketize(positions, positions.new_tensor(_POSITION_EDGES[1:]), right=True)
-        in_bucket = functional.one_hot(buckets, len(_POSITION_NAMES)).to(kl)
-        totals = torch.stack([agreed.sum(), has_label.sum(), *losses])
-        return torch.cat([totals, kl @ in_bucket, in_bucket.sum(0)])
-
-    def summarise(self, tally: Tensor) -> dict[str, float]:
-        agreed, labelled, loss, original_loss = tally[:4]
-        kl, tokens = tally[4:].chunk(2)
-        metrics = {
-            "kl": kl.sum() / tokens.sum(),
-            "agreement": agreed / tokens.sum(),
-            "perplexity": (loss / labelled).exp(),
-            "original_perplexity": (original_loss / labelled).exp(),
-        }
-        by_position = zip(_POSITION_NAMES, kl, tokens, strict=True)
-        metrics |= {name: total / count for name, total, count in by_position if count}
-        return {name: float(value) for name, value in metrics.items()}
+def _batches(cut: Iterable[tuple[Tensor, Tensor]]) -> list[Batch]:
+    return [window_batch(ids, mask, index) for index, (ids, mask) in enumerate(cut)]

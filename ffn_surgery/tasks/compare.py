@@ -1,30 +1,118 @@
 """Measure a model against its original."""
 
+import time
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from torch.nn import functional
 
 from ffn_surgery.progress import Advance
-from ffn_surgery.tasks.task import Batch, Task
+from ffn_surgery.tasks.batch import Batch
+from ffn_surgery.tasks.statistics import Statistics, mean, ratio
+from ffn_surgery.tasks.task import Task, by_example
 from ffn_surgery.team import SOLO, Team
+
+_POSITION_EDGES = 0, 16, 64, 256, 1024, 4096
+_POSITIONS = [
+    *(f"{low}-{high - 1}" for low, high in pairwise(_POSITION_EDGES)),
+    f"{_POSITION_EDGES[-1]}+",
+]
+LATENCY = "latency_ms"
+
+
+def compare(
+    task: Task, model: nn.Module, original: nn.Module, batches: Sequence[Batch], team: Team = SOLO
+) -> dict[str, float]:
+    """The metrics that follow from the weights alone. Every process gets the same answer."""
+    found = measure(task, model, original, batches, team)
+    return {name: each.value for name, each in found.items() if LATENCY not in name}
 
 
 @torch.no_grad()
-def compare(
+def measure(
     task: Task,
-    model: PreTrainedModel,
-    original: PreTrainedModel,
+    model: nn.Module,
+    original: nn.Module | None,
     batches: Sequence[Batch],
     team: Team = SOLO,
     advance: Advance = lambda amount: None,
-) -> dict[str, float]:
-    """The task's metrics. Every process of the team gets the same answer."""
+) -> Statistics:
+    """With an original, each of a model's own metrics has an `original_` and a `_change` too."""
+    models = {"": model} | ({} if original is None else {"original_": original})
 
-    def tally(batch: Batch) -> list[float]:
-        batch = batch.to(model.device)
-        sums = task.tally(batch, task.predict(model, batch), task.predict(original, batch))
+    def observe(batch: Batch) -> dict[str, Sequence[Any]]:
+        seen: dict[str, Sequence[Any]] = {}
+        predicted = {}
+        # Whichever runs second finds warm caches, so they take turns.
+        for who in sorted(models, reverse=bool(batch.seed % 2)):
+            predicted[who], elapsed = _timed(task, models[who], batch)
+            seen[who + LATENCY] = [elapsed]
+            seen[who + "answers"] = task.answers(models[who], batch, predicted[who])
+        if original is not None:
+            seen |= _distances(task, batch, predicted[""], predicted["original_"])
         advance(1)
-        return sums.tolist()
+        return seen
 
-    return task.summarise(torch.tensor(team.map(tally, batches), dtype=torch.float64).sum(0))
+    columns: dict[str, list[Any]] = defaultdict(list)
+    for seen in team.map(observe, batches):
+        for name, values in seen.items():
+            columns[name] += values
+    labels = [label for batch in batches for label in batch.labels or [None] * batch.examples]
+
+    def own_metrics(who: str) -> Statistics:
+        answers, times = columns.pop(who + "answers"), columns.pop(who + LATENCY)
+        # The first pass pays for starting up.
+        return (task.score(answers, labels) if answers else {}) | {
+            LATENCY: mean(times[1:] or times)
+        }
+
+    if original is None:
+        return own_metrics("")
+    contrast = (
+        task.contrast(columns["answers"], columns["original_answers"]) if columns["answers"] else {}
+    )
+    new, old = own_metrics(""), own_metrics("original_")
+    distances = {name: ratio(pairs) for name, pairs in columns.items()}
+    found = {name: each for name, each in distances.items() if each.rows[:, 1].any()} | contrast
+    for name, each in new.items():
+        found |= {
+            name: each,
+            f"original_{name}": old[name],
+            f"{name}_change": each.minus(old[name]),
+        }
+    return found
+
+
+def _timed(task: Task, model: nn.Module, batch: Batch) -> tuple[Any, float]:
+    started = time.perf_counter()
+    predicted = task.predict(model, batch)
+    if (device := next(model.parameters()).device).type != "cpu":
+        torch.accelerator.synchronize(device)
+    return predicted, 1000 * (time.perf_counter() - started)
+
+
+def _distances(task: Task, batch: Batch, predicted: Any, original: Any) -> dict[str, Sequence[Any]]:
+    """For each name, every example's sum and count."""
+    name, losses = task.loss.name, task.loss.between(predicted, original).cpu()
+
+    def summed(values: Tensor, counted: Tensor | None = None) -> Sequence[Any]:
+        counted = torch.ones_like(losses) if counted is None else counted
+        return list(by_example(batch, torch.stack([values * counted, counted], 1)).numpy())
+
+    found = {name: summed(losses)}
+    if batch.mask is not None:
+        positions = batch.mask.nonzero()[:, 1].contiguous()
+        buckets = torch.bucketize(positions, torch.tensor(_POSITION_EDGES[1:]), right=True)
+        inside = functional.one_hot(buckets, len(_POSITIONS)).T.float()
+        found |= {
+            f"{name} at {span}": summed(losses, rows)
+            for span, rows in zip(_POSITIONS, inside, strict=True)
+        }
+    if name == "kl":
+        same = predicted.argmax(-1) == original.argmax(-1)
+        found["agreement"] = summed(same.reshape(len(same), -1).all(1).cpu())
+    return found

@@ -1,107 +1,155 @@
-"""What `convert` and `recover` need to know about a kind of model."""
+"""What `convert`, `recover` and `evaluate` need to know about a kind of model."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from ffn_surgery.config import DataOptions, FitOptions
+from ffn_surgery.config import DataOptions
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.progress import log
+from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
+from ffn_surgery.tasks.losses import TOKEN_KL, Loss
+from ffn_surgery.tasks.pooling import SentenceHead
+from ffn_surgery.tasks.statistics import Statistic, Statistics, ratio
 from ffn_surgery.team import Team
 
+# What is left to do once the original is loaded, such as writing text with it.
+Prepare = Callable[[Any, Team], Corpus]
+
+_DEFAULT_MAX_LENGTH = 2048
+_LENGTH_KEYS = "max_position_embeddings", "max_seq_len", "max_target_positions"
+
 
 @dataclass(frozen=True)
-class Batch:
-    """The arguments of one forward pass, and which of its (rows, positions) are real."""
+class Probe:
+    """A small input that a model runs on, and what that shows of it.
+
+    `positions_per_value` turns the size of an image or a clip into a number of tokens.
+    """
 
     inputs: dict[str, Any]
-    mask: Tensor
+    accepted: frozenset[str]
+    outputs: frozenset[str]
+    positions_per_value: float
+
+
+class Preprocessors(Protocol):
+    """Each is loaded when it is first used."""
 
     @property
-    def tokens(self) -> int:
-        return int(self.mask.sum())
+    def tokenizer(self) -> Any: ...
+    @property
+    def image_processor(self) -> Any: ...
+    @property
+    def feature_extractor(self) -> Any: ...
+    @property
+    def processor(self) -> Any: ...
 
-    def to(self, device: torch.device) -> "Batch":
-        inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), self.inputs)
-        return Batch(inputs, self.mask.to(device))
 
-    def unmasked(self, activations: Tensor) -> Tensor:
-        """(tokens, features), from (rows, positions, features) or that with the rows joined."""
-        if activations.shape[:-1] not in (self.mask.shape, (self.mask.numel(),)):
+@dataclass(frozen=True)
+class Subject:
+    """A checkpoint, as far as a task can see it. `heads` are the Auto classes that build it."""
+
+    config: Any
+    heads: frozenset[str]
+    probe: Probe
+    preprocessors: Preprocessors
+    sentence_head: SentenceHead | None = None
+
+
+class Task(ABC):
+    name: ClassVar[str]
+    loss: Loss
+    # Every token is predicted, so every token matters about as much as any other.
+    even: ClassVar[bool] = False
+
+    def __init__(self, subject: Subject, options: DataOptions) -> None:
+        self.subject, self.config, self.options = subject, subject.config, options
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.subject.preprocessors.tokenizer
+
+    @abstractmethod
+    def read(self, demand: Demand) -> Prepare:
+        """Read the data, so that bad data is refused before any weights are loaded."""
+
+    @abstractmethod
+    def predict(self, model: nn.Module, batch: Batch) -> Any:
+        """What the loss compares: rows, in the order of the examples."""
+
+    def answers(self, model: nn.Module, batch: Batch, predicted: Any) -> Sequence[Any]:
+        """What `score` and `contrast` need of each example."""
+        return ()
+
+    def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
+        """One model's own metrics. A label is None where the example has none."""
+        return {}
+
+    def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
+        """How the two models' answers differ."""
+        return {}
+
+    def checked_ids(self, ids: Tensor) -> Tensor:
+        size = getattr(self.config.get_text_config(encoder=True), "vocab_size", None)
+        if size and ids.max() >= size:
             raise SurgeryError(
-                f"Activations of shape {tuple(activations.shape)} do not line up with a batch of "
-                f"shape {tuple(self.mask.shape)}.",
-                "This architecture is not supported: an MLP must see each token once, in order.",
+                f"The tokenizer gives ids beyond the model's {size} embeddings.",
+                "Save the model together with the tokenizer that it was trained with.",
             )
-        rows = activations.flatten(0, -2)
-        return rows if self.mask.all() else rows[self.mask.flatten()]
+        return ids
+
+    def max_length(self, config: Any, usual: int | None = None) -> int:
+        """--max-length, or else the least of the model's limit, `usual` and a default."""
+        limits = (getattr(config, key, None) for key in _LENGTH_KEYS)
+        limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        given = self.options.max_length
+        if given and limit and given > limit:
+            raise SurgeryError(
+                f"--max-length is {given}, but the model has {limit} positions.",
+                f"Give {limit} or less, or leave it out.",
+            )
+        return given or min(filter(None, (limit, usual, _DEFAULT_MAX_LENGTH)))
 
 
-def take_tokens(batches: Sequence[Batch], tokens: int) -> list[Batch]:
-    """The fewest leading batches that hold this many tokens."""
-    taken: list[Batch] = []
-    for batch in batches:
-        if tokens <= 0:
-            break
-        taken.append(batch)
-        tokens -= batch.tokens
-    return taken
+class TokenTask(Task):
+    """A task whose predictions are distributions over a vocabulary."""
 
-
-def count_tokens(batches: Sequence[Batch]) -> int:
-    return sum(batch.tokens for batch in batches)
-
-
-@dataclass(frozen=True)
-class Corpus:
-    """Batches to fit on, and batches that no fit ever sees."""
-
-    train: list[Batch]
-    held_out: list[Batch]
-    source: str
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What a command wants of its data. Each `purpose` draws a different sample."""
-
-    purpose: str
-    least_tokens: int
-    held_out_tokens: int
-
-    @classmethod
-    def of(cls, options: FitOptions, purpose: str, least_tokens: int) -> "Demand":
-        """A budget that the user chose is honoured, even below what data must otherwise give."""
-        if options.tokens < least_tokens:
-            log(f"{options.tokens:,} tokens are too few for a good fit; this is only a trial run.")
-        return cls(purpose, min(least_tokens, options.tokens // 2), options.held_out_tokens)
-
-
-class Task(Protocol):
-    def check(self, model: Any, options: DataOptions) -> None:
-        """Refuse a model that does not behave as its kind must, or cannot run these batches."""
-
-    def read(self, options: DataOptions, demand: Demand) -> Corpus:
-        """Batches from `options.data`."""
-
-    def sample(self, model: Any, options: DataOptions, demand: Demand, team: Team) -> Corpus:
-        """Batches that the model writes itself."""
+    loss = TOKEN_KL
 
     def predict(self, model: nn.Module, batch: Batch) -> Tensor:
-        """One row of outputs for each unmasked position."""
+        return batch.at_mask(batch.run(model).logits).float().log_softmax(-1)
 
-    def distillation_loss(self, predicted: Tensor, original: Tensor) -> Tensor:
-        """Summed over the rows."""
+    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
+        """The summed loss on each example's targets, and their number."""
+        if batch.mask is None or batch.targets is None:
+            return ()
+        targets = batch.targets[batch.mask]
+        losses = torch.nn.functional.nll_loss(
+            predicted, targets.to(predicted.device), reduction="none"
+        )
+        return by_example(batch, torch.stack([losses.cpu(), targets != NO_TARGET], 1)).tolist()
 
-    def sampled_loss(self, predicted: Tensor, generator: torch.Generator) -> Tensor:
-        """The loss for labels drawn from the prediction itself, as the Fisher metric needs."""
+    def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
+        loss = ratio([answer[:2] for answer in answers])
+        return {"perplexity": Statistic(loss.rows, lambda rows: torch.e ** loss.reduce(rows))}
 
-    def tally(self, batch: Batch, predicted: Tensor, original: Tensor) -> Tensor:
-        """A vector of sums, which may be added across batches and processes."""
 
-    def summarise(self, tally: Tensor) -> dict[str, float]:
-        """The metrics. `kl` is the mean of the distillation loss."""
+def by_example(batch: Batch, rows: Tensor) -> Tensor:
+    """(examples, k): the sums of the (predictions, k) rows that belong to each example."""
+    if batch.mask is None:
+        owners = torch.arange(len(rows)) * batch.examples // len(rows)
+    else:
+        owners = batch.mask.nonzero()[:, 0]
+    return (
+        torch.zeros(batch.examples, rows.shape[1])
+        .double()
+        .index_add(0, owners, rows.cpu().double())
+    )
+
+
+def labelled(answers: Sequence[Any], labels: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return [pair for pair in zip(answers, labels, strict=False) if pair[1] is not None]

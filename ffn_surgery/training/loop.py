@@ -2,9 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from ffn_surgery.precision import round_to
 from ffn_surgery.progress import log, progress
 from ffn_surgery.report.schema import CurvePoint, Metrics
 from ffn_surgery.schedule import evenly_spaced, rate_factor
+from ffn_surgery.tasks.batch import Batch, Corpus, count_tokens
 from ffn_surgery.tasks.compare import compare
-from ffn_surgery.tasks.task import Batch, Corpus, Task, count_tokens
+from ffn_surgery.tasks.task import Task
 from ffn_surgery.team import Team
 
 _GRADIENT_NORM = 1.0
@@ -34,12 +36,14 @@ class Outcome:
 
 
 class _Predictor(nn.Module):
-    def __init__(self, model: nn.Module, task: Task) -> None:
-        super().__init__()
-        self.model, self.task = model, task
+    """What DDP wraps. It is given a function, since DDP would take a batch apart to move it."""
 
-    def forward(self, inputs: dict[str, Any], mask: Tensor) -> Tensor:
-        return self.task.predict(self.model, Batch(inputs, mask))
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, predict: Callable[[nn.Module], Any]) -> Any:
+        return predict(self.model)
 
 
 def train(
@@ -50,9 +54,10 @@ def train(
     dtype: torch.dtype,
     options: RecoverOptions,
     accelerator: Accelerator,
+    team: Team,
 ) -> Outcome:
-    """Leave in `model` the weights with the lowest held-out KL, which may be its own."""
-    team = Team(accelerator.process_index, accelerator.num_processes)
+    """Leave in `model` the weights with the lowest held-out loss, which may be its own."""
+    loss = task.loss.name
     weights = _unfreeze(model)
     rate = options.learning_rate or _default_rate(weights)
     optimizer = torch.optim.Adam(weights, rate, betas=(0.9, 0.99), fused=True)
@@ -65,11 +70,15 @@ def train(
             return compare(task, model, original, corpus.held_out, team)
 
     before = best = measure()
-    best_weights, curve, seen = _snapshot(weights), [CurvePoint(tokens=0, kl=before["kl"])], 0
+    best_weights, curve, seen = (
+        _snapshot(weights),
+        [CurvePoint(tokens=0, **{loss: before[loss]})],
+        0,
+    )
     log(f"{len(steps)} steps, peak learning rate {rate:.1e}, world size {team.size}")
-    log(f"Held-out KL {before['kl']:.4f} at the start")
+    log(f"Held-out loss {before[loss]:.4f} at the start")
     # accelerate patches mixed precision into the module that it is given. Measuring needs none.
-    parallel, optimizer = accelerator.prepare(_Predictor(model, task), optimizer)
+    parallel, optimizer = accelerator.prepare(_Predictor(model), optimizer)
     evaluations = evenly_spaced(options.evaluations, len(steps))
     with progress("Recovering", len(steps)) as advance:
         for index, step in enumerate(steps):
@@ -85,9 +94,9 @@ def train(
             seen += count_tokens(step)
             if index in evaluations:
                 metrics = measure()
-                curve.append(CurvePoint(tokens=seen, kl=metrics["kl"]))
-                log(f"Held-out KL {metrics['kl']:.4f} after {seen:,} tokens")
-                if metrics["kl"] < best["kl"]:
+                curve.append(CurvePoint(tokens=seen, **{loss: metrics[loss]}))
+                log(f"Held-out loss {metrics[loss]:.4f} after {seen:,} tokens")
+                if metrics[loss] < best[loss]:
                     best, best_weights = metrics, _snapshot(weights)
             advance(1)
 
@@ -126,16 +135,16 @@ def _accumulate(
     team: Team,
     accelerator: Accelerator,
 ) -> None:
-    """The gradient of the mean loss over the step's real tokens, however they are shared out."""
+    """The gradient of the mean loss over the step's predictions, however they are shared out."""
     mine = team.share(step)
     # DDP averages over processes. One without a batch must still take part, with weight zero.
-    scale = team.size / count_tokens(step) if mine else 0.0
+    scale = team.size / sum(batch.predictions for batch in step) if mine else 0.0
     for remaining, batch in reversed(list(enumerate(mine or step[:1]))):
-        batch = batch.to(accelerator.device)
         with torch.no_grad(), accelerator.autocast():
             wanted = task.predict(original, batch)
         with accelerator.no_sync(parallel) if remaining else nullcontext():
-            loss = task.distillation_loss(parallel(batch.inputs, batch.mask), wanted) * scale
+            predicted = parallel(partial(task.predict, batch=batch))
+            loss = task.loss.between(predicted, wanted).mean() * batch.predictions * scale
             # `accelerator.backward` would also divide by the launcher's accumulation setting.
             accelerator.backward(loss * accelerator.gradient_accumulation_steps)
 
@@ -154,6 +163,9 @@ def _restore(weights: Sequence[Tensor], snapshot: Sequence[Tensor]) -> None:
 def _as_exported(
     model: nn.Module, weights: list[nn.Parameter], dtype: torch.dtype
 ) -> Iterator[None]:
+    if dtype == torch.float32:
+        yield
+        return
     exact = _snapshot(weights)
     round_to(model, dtype)
     yield

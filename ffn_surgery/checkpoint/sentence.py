@@ -1,0 +1,116 @@
+"""The parts of a sentence-transformers folder that lie outside the transformers model."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ffn_surgery.checkpoint.source import Source
+from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.tasks.pooling import POOLING, SentenceHead
+
+_SETTINGS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+_PICKLES = "*.bin", "*.pt", "*.pth", "*.pkl"
+_OLD_MODE_NAMES = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "weightedmean": "weightedmean_tokens",
+}
+_SAVE_AGAIN = (
+    "If you trust its files, load it in sentence-transformers and `save` it to a new folder."
+)
+
+
+@dataclass(frozen=True)
+class SentenceModules:
+    """`modules` has the class name and the folder of each module after the transformer."""
+
+    source: Source
+    modules: list[tuple[str, Path]]
+
+    @classmethod
+    def of(cls, source: Source) -> Self | None:
+        if (listed := source.read_json("modules.json", list)) is None:
+            return None
+        with explained(f"Cannot read the modules of {source.name}", _SAVE_AGAIN):
+            named = [
+                (entry["type"].rpartition(".")[2], entry["path"])
+                for entry in listed
+                if entry["path"]
+            ]
+            if any(Path(path).name != path or path == ".." for _, path in named):
+                raise ValueError("a module's path is not the name of a folder")
+            root = source.folder
+            if root is None:
+                patterns = ["modules.json", *(f"{path}/*" for _, path in named)]
+                root = Path(
+                    snapshot_download(
+                        source.name, revision=source.revision, allow_patterns=patterns
+                    )
+                )
+        modules = [(kind, root / path) for kind, path in named]
+        for _, folder in modules:
+            if any(folder.glob("*.bin")) and not any(folder.glob("*.safetensors")):
+                raise SurgeryError(
+                    f"{folder.name} of {source.name} has only pickled weights, which are never loaded.",
+                    _SAVE_AGAIN,
+                )
+        return cls(source, modules)
+
+    def head(self) -> SentenceHead | None:
+        """None if a module is of a kind that is not known here. It is still carried over."""
+        kinds = [kind for kind, _ in self.modules]
+        if kinds[:1] != ["Pooling"] or not {*kinds[1:]} <= {"Dense", "Normalize"}:
+            return None
+        with explained(f"Cannot read the modules of {self.source.name}", _SAVE_AGAIN):
+            pooling = self._config(self.modules[0][1])
+            old = [m for m in POOLING if pooling.get(f"pooling_mode_{_OLD_MODE_NAMES.get(m, m)}")]
+            modes = pooling.get("pooling_mode") or old or ["mean"]
+            _, limits, prompts = (
+                {} if name == "modules.json" else self.source.read_json(name) or {}
+                for name in _SETTINGS
+            )
+            return SentenceHead(
+                [modes] if isinstance(modes, str) else modes,
+                [
+                    self._dense(folder) if kind == "Dense" else functional.normalize
+                    for kind, folder in self.modules[1:]
+                ],
+                limits.get("max_seq_length"),
+                (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or "",
+                pooling.get("include_prompt", True),
+            )
+
+    def _config(self, folder: Path) -> Any:
+        return self.source.read_json(f"{folder.name}/config.json") or {}
+
+    def _dense(self, folder: Path) -> Callable[[Tensor], Tensor]:
+        name = self._config(folder).get("activation_function", "Tanh").rpartition(".")[2]
+        activation = nn.Identity if name == "Identity" else getattr(nn.modules.activation, name)
+        return partial(_dense, load_file(folder / "model.safetensors"), activation())
+
+    def save(self, folder: Path) -> None:
+        for path in filter(None, map(self.source.file, _SETTINGS)):
+            shutil.copyfile(path, folder / path.name)
+        for _, module in self.modules:
+            (folder / module.name).mkdir(exist_ok=True)
+            for path in module.rglob("*"):
+                if path.is_file() and not any(map(path.match, _PICKLES)):
+                    copy = folder / module.name / path.relative_to(module)
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, copy)
+
+
+def _dense(weights: dict[str, Tensor], activation: nn.Module, vectors: Tensor) -> Tensor:
+    linear = [
+        weights[key].to(vectors) for key in ("linear.weight", "linear.bias") if key in weights
+    ]
+    return activation(functional.linear(vectors, *linear))

@@ -1,0 +1,122 @@
+"""Find columns by name or by what they hold, and read text from their cells."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ffn_surgery.data.media import is_media
+from ffn_surgery.errors import SurgeryError, explained
+
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", re.IGNORECASE)
+_TEXT_NAMES = "text", "messages", "conversations", "sentence", "caption", "tokens", "words"
+LABEL_NAMES = "label", "labels", "target", "class", "gold_label", "score", "ner_tags", "tags"
+_NEVER_INPUT = (*LABEL_NAMES, "id", "idx", "file_name")
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).lower()
+
+
+def is_chat(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _is_text(value: object) -> bool:
+    return is_chat(value) or (isinstance(value, str) and not _NUMBER.fullmatch(value or "0"))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns of a source, judged by its first rows."""
+
+    head: Sequence[Mapping[str, Any]]
+    source: str
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.head for name in row))
+
+    def find(self, *wanted: str) -> str | None:
+        """The first of these that exists, whatever its letter case, spacing or nesting."""
+        for name in wanted:
+            if name in self.names:
+                return name
+            for simplify in (_plain, lambda found: _plain(found.rpartition(".")[2])):
+                matches = [found for found in self.names if simplify(found) == _plain(name)]
+                if len(matches) == 1:
+                    return matches[0]
+        return None
+
+    def choose(self, given: str | None, flag: str, usual: Iterable[str] = ()) -> str | None:
+        """The column that the user named with `flag`, or else one with a usual name."""
+        if given is None:
+            return self.find(*usual)
+        if found := self.find(given):
+            return found
+        raise self.fault(f"has no column `{given}`", f"Name the one to read with {flag}.")
+
+    def holding(self, test: Callable[[Any], bool]) -> list[str]:
+        return [name for name in self.names if any(test(row.get(name)) for row in self.head)]
+
+    def optional_text(self, given: str | None, taken: Iterable[str | None] = ()) -> str | None:
+        """The column of input text. None if no column holds text."""
+        if (found := self.choose(given, "--text-column", _TEXT_NAMES)) and found not in taken:
+            return found
+        taken = {*taken, *map(self.find, _NEVER_INPUT)}
+        candidates = [name for name in self.holding(_is_text) if name not in taken]
+        if len(candidates) > 1:
+            raise self._no_single_text()
+        return next(iter(candidates), None)
+
+    def text(self, given: str | None, taken: Iterable[str | None] = ()) -> str:
+        if found := self.optional_text(given, taken):
+            return found
+        raise self._no_single_text()
+
+    def media(self, kind: str) -> str:
+        candidates = self.holding(is_media)
+        if (usual := self.find(kind, "file_name", "img", "file")) in candidates:
+            return str(usual)
+        if len(candidates) == 1:
+            return candidates[0]
+        raise self.fault(
+            f"has no single column of {kind} data, which this model needs",
+            f"Give --data a folder of {kind} files, or a dataset with a column named `{kind}`.",
+        )
+
+    def _no_single_text(self) -> SurgeryError:
+        return self.fault(
+            "has no single column of text", "Name the one to read with --text-column."
+        )
+
+    def fault(self, cause: str, cure: str) -> SurgeryError:
+        return SurgeryError(
+            f"{self.source} {cause}. Its columns are: {', '.join(self.names)}.", cure
+        )
+
+
+def text_of(row: Mapping[str, Any], column: str, tokenizer: Any) -> str:
+    """A cell as text, which may be blank. A conversation goes through the chat template."""
+    value = row.get(column)
+    if is_chat(value):
+        cure = "Give rows of plain text, or `role` and `content` to a model with a chat template."
+        with explained(f"Cannot apply the chat template to column `{column}`", cure):
+            return str(tokenizer.apply_chat_template(_messages(value), tokenize=False))
+    if not isinstance(value, str | None) and value != []:
+        raise SurgeryError(
+            f"Column `{column}` holds {type(value).__name__}, not text.",
+            "Name a column of text with --text-column.",
+        )
+    return (value or "").removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def _messages(turns: Any) -> list[dict[str, Any]]:
+    """Arrow fills absent keys with None. ShareGPT has its own names for the two that matter."""
+    return [
+        {"role": _ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
+        if "from" in turn
+        else {key: value for key, value in turn.items() if value is not None}
+        for turn in turns
+    ]

@@ -1,0 +1,85 @@
+"""The rows of one local file."""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from ffn_surgery.data.delimited import delimited_rows
+from ffn_surgery.data.media import is_media, kind_of_file
+from ffn_surgery.errors import SurgeryError, explained
+
+Row = dict[str, Any]
+
+FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".raw", ""), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+ACCEPTED = "Give UTF-8 text, CSV, TSV, JSON Lines (one object to a line) or Parquet."
+
+
+class ClassIndex(int):
+    """A label's number, from a data set that also names its classes."""
+
+    name: str
+
+
+def format_of(path: Path) -> str | None:
+    name = Path(path.name.lower())
+    return FORMATS.get(Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix)
+
+
+def file_rows(path: Path) -> Iterator[Row]:
+    if (kind := format_of(path)) is None:
+        raise SurgeryError(f"{path} is a {path.suffix} file, which cannot be read.", ACCEPTED)
+    if path.stat().st_size == 0:
+        raise SurgeryError(f"{path} is empty.", "Give --data a file with text in it.")
+    with explained(f"Cannot read {path}", ACCEPTED):
+        if kind in ("csv", "tsv"):
+            yield from delimited_rows(path, tabs_expected=kind == "tsv")
+        else:
+            reader = getattr(datasets.IterableDataset, f"from_{kind}")
+            yield from dataset_rows(reader(glob.escape(str(path.absolute()))))
+
+
+def with_paths(row: Row, folder: Path) -> Row:
+    """A cell that names an image or audio file becomes its path, counted from `folder`."""
+
+    def resolve(value: Any) -> Any:
+        names_a_file = isinstance(value, str) and len(value) < 1000 and kind_of_file(value.strip())
+        return folder / value.strip().replace("\\", "/") if names_a_file else value
+
+    return {name: resolve(value) for name, value in row.items()}
+
+
+def dataset_rows(dataset: Any) -> Iterator[Row]:
+    """Media stay undecoded. A nested record, such as `translation`, gives `translation.en`."""
+    features = dataset.features or {}
+    names = {key: each.names for key, each in features.items() if hasattr(each, "names")}
+    lists = {key: getattr(each, "feature", None) for key, each in features.items()}
+    names |= {key: each.names for key, each in lists.items() if hasattr(each, "names")}
+    for table in dataset.with_format("arrow").iter(batch_size=200):
+        for stored in table.to_pylist():
+            row: Row = {}
+            for key, value in stored.items():
+                if isinstance(value, dict) and not is_media(value):
+                    row |= {f"{key}.{part}": inner for part, inner in value.items()}
+                else:
+                    row[key] = _named(value, names[key]) if key in names else value
+            yield row
+
+
+def _named(value: Any, names: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    if value is None or not 0 <= value < len(names):
+        return None
+    index = ClassIndex(value)
+    index.name = names[value]
+    return index

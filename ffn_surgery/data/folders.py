@@ -1,0 +1,93 @@
+"""The rows of a local folder: of data files, or of images or audio."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ffn_surgery.data.files import Row, file_rows, format_of, with_paths
+from ffn_surgery.data.media import kind_of_file
+from ffn_surgery.errors import SurgeryError
+
+_SPLITS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_NOT_DATA = "readme", "license", "licence", "notice", "sources", "dataset_info", "dataset_infos"
+
+
+def choose_split(available: list[str], wanted: str | None, source: str) -> str:
+    """The named split, under any of its usual names. By default `train`, or else the only one."""
+    if wanted is None and len(available) == 1:
+        return available[0]
+    wanted = wanted or "train"
+    synonyms = next((names for names in _SPLITS.values() if wanted.lower() in names), ())
+    for name in (wanted, *synonyms):
+        if name in available:
+            return name
+    raise SurgeryError(
+        f"{source} has no split `{wanted}`.", f"Give --split with one of: {', '.join(available)}."
+    )
+
+
+def files_of_split(folder: Path, split: str | None, media: bool) -> list[Path]:
+    """The folder's data files. Their names, or those of their folders, may divide them."""
+    files = [path for path in _walk(folder) if format_of(path) or (media and _is_media(path))]
+    files = [path for path in files if path.stem.lower() not in _NOT_DATA]
+    # A picture's own name says nothing of a split, and `train` may be one class among others.
+    tops = {path.relative_to(folder).parts[0] for path in files if path.parent != folder}
+    by_class = any(map(_is_media, files)) and len([t for t in tops if not _split_in([t])]) > 1
+
+    def split_of(path: Path) -> str | None:
+        parts = path.relative_to(folder).parts
+        return None if by_class else _split_in(parts[:-1] if _is_media(path) else parts)
+
+    splits = {path: split_of(path) for path in files}
+    available = [name for name in _SPLITS if name in splits.values()]
+    if not available:
+        choose_split(["train"], split, str(folder))
+        return files
+    chosen = choose_split(available, split, str(folder))
+    # A metadata file above the splits describes them all.
+    return [p for p in files if splits[p] == chosen or (not splits[p] and _is_metadata(p))]
+
+
+def media_rows(files: list[Path]) -> Iterator[Row] | None:
+    """One row for each picture or clip, or None if these files have none."""
+    media = [path for path in files if _is_media(path)]
+    if not media:
+        return None
+    if metadata := [path for path in files if _is_metadata(path)]:
+        return _described(metadata, set(media))
+    in_classes = len({path.parent for path in media}) > 1
+    return ({"file": path} | ({"label": path.parent.name} if in_classes else {}) for path in media)
+
+
+def _described(metadata: list[Path], media: set[Path]) -> Iterator[Row]:
+    for path in metadata:
+        for stored in file_rows(path):
+            row = with_paths(stored, path.parent)
+            named = [value for value in row.values() if isinstance(value, Path)]
+            in_another_split = named and named[0] not in media and named[0].is_file()
+            if not in_another_split:
+                yield row
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for root, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        yield from (Path(root, name) for name in sorted(names) if not name.startswith((".", "_")))
+
+
+def _split_in(parts: tuple[str, ...] | list[str]) -> str | None:
+    words = re.split(r"[^a-z]+", " ".join(parts).lower())
+    return next((split for word in words for split in _SPLITS if word in _SPLITS[split]), None)
+
+
+def _is_media(path: Path) -> bool:
+    return kind_of_file(path.name) is not None
+
+
+def _is_metadata(path: Path) -> bool:
+    return path.stem.lower() == "metadata"

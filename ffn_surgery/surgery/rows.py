@@ -1,0 +1,124 @@
+"""The rows that one block is fitted to."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ffn_surgery.errors import SurgeryError
+from ffn_surgery.fit.problem import MLP, Rows
+from ffn_surgery.progress import Advance
+from ffn_surgery.surgery.replay import Replay
+from ffn_surgery.surgery.sensitivity import Sensitivity, with_floor
+from ffn_surgery.surgery.site import Site
+
+# No row counts for more than this many typical rows, even if its stream is nearly constant.
+_HEAVIEST_ROW = 10
+# An expert also learns from its siblings' tokens, so that one which is seldom chosen still fits.
+_BORROWED_WEIGHT, _BORROWED_ROWS_PER_UNIT = 0.05, 4
+
+
+def corrective_rows(
+    teacher: Replay,
+    student: Replay,
+    site: Site,
+    mlp: MLP,
+    sensitivity: Sensitivity,
+    even: bool,
+    advance: Advance,
+) -> Rows:
+    """The student's inputs, and the outputs that would put it back on the teacher's stream."""
+    inputs, targets, weights = [], [], []
+    captures = zip(
+        teacher.batches, teacher.read(site), student.read(site, without_mlp=True), strict=True
+    )
+    for index, (batch, wanted, have) in enumerate(captures):
+        count = len(wanted.inputs)
+        real = sensitivity.real_rows(index, batch, count).to(wanted.inputs.device)
+        aligned = have.inputs.shape == wanted.inputs.shape
+        have = have if aligned else wanted
+        x, target, known = (
+            have.inputs[real],
+            (wanted.stream - have.stream)[real],
+            wanted.inputs[real],
+        )
+        _require_finite(site, x, target)
+        # A model that picks its top tokens may pick others once it is changed. Those rows no
+        # longer pair up, so they are aimed at the MLP's own output.
+        strayed = (x - known).square().sum(1) > known.square().sum(1) / 2
+        strayed |= not aligned
+        target[strayed] = mlp(x[strayed])
+        inputs.append(x)
+        targets.append(target)
+        weight = wanted.stream.var(1) if even else sensitivity.importance(index, count).to(x)
+        weights.append(weight[real])
+        advance(1 / len(teacher.batches))
+    weight = torch.cat(weights)
+    if not even:
+        return Rows(_joined(inputs), _joined(targets), with_floor(weight))
+    # Norms divide the stream by its spread, so an error matters less where that is large.
+    typical = weight.median().clamp(min=1e-12)
+    return Rows(_joined(inputs), _joined(targets), (typical / weight).clamp(max=_HEAVIEST_ROW))
+
+
+def seen_inputs(
+    teacher: Replay,
+    sites: Sequence[Site],
+    sensitivities: dict[Site, Sensitivity],
+    generator: torch.Generator,
+) -> dict[Site, tuple[Tensor, Tensor]]:
+    """The teacher's inputs to each of these MLPs over all its calls, and the rows' weights.
+
+    Of a batch, no more rows are kept than it has tokens, however many layers share an MLP.
+    """
+    parts: dict[Site, list[tuple[Tensor, Tensor]]] = {site: [] for site in sites}
+    for index, (batch, seen) in enumerate(
+        zip(teacher.batches, teacher.read_inputs(sites), strict=True)
+    ):
+        for site, x in seen.items():
+            real = sensitivities[site].real_rows(index, batch, len(x)).nonzero()[:, 0]
+            kept = real[torch.randperm(len(real), generator=generator)[: batch.tokens]]
+            parts[site].append((x[kept], sensitivities[site].importance(index, len(x))[kept].to(x)))
+    return {
+        site: (torch.cat([x for x, _ in each]), with_floor(torch.cat([w for _, w in each])))
+        for site, each in parts.items()
+    }
+
+
+def own_rows(
+    site: Site, mlp: MLP, seen: dict[Site, tuple[Tensor, Tensor]], generator: torch.Generator
+) -> Rows:
+    """For an MLP that layers share or that tokens are routed to: its own outputs are the aim."""
+    x, weights = seen[site]
+    if others := [inputs for other, (inputs, _) in seen.items() if other != site]:
+        pool = torch.cat(others)
+        borrowed = pool[
+            torch.randperm(len(pool), generator=generator)[: _BORROWED_ROWS_PER_UNIT * site.hidden]
+        ]
+        x = torch.cat([borrowed, x])
+        weights = torch.cat([weights.new_full((len(borrowed),), _BORROWED_WEIGHT), weights])
+    if len(x) < 2:
+        raise SurgeryError(
+            f"The data never reaches {site.first}.", "Give more data, or --exclude it."
+        )
+    _require_finite(site, x)
+    return Rows(x, torch.cat([mlp(chunk) for chunk in x.split(4096)]), weights)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    """`cat` that lets go of each piece once it is copied, so the rows are not held twice."""
+    joined = pieces[0].new_empty(sum(map(len, pieces)), pieces[0].shape[1])
+    end = len(joined)
+    while pieces:
+        piece = pieces.pop()
+        joined[end - len(piece) : end] = piece
+        end -= len(piece)
+    return joined
+
+
+def _require_finite(site: Site, *tensors: Tensor) -> None:
+    if not all(tensor.sum().isfinite() for tensor in tensors):
+        raise SurgeryError(
+            f"The activations at {site.first} are not finite; nothing was saved.",
+            "Check that the original model runs on this data, or try a lower --max-length.",
+        )

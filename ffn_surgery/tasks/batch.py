@@ -1,0 +1,104 @@
+"""Batches, and what a command asks of its data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from ffn_surgery.config import FitOptions
+from ffn_surgery.forward import run
+from ffn_surgery.progress import log
+
+NO_TARGET = -100
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The arguments of one forward pass over some examples. Its tensors stay on the CPU.
+
+    If the model predicts at positions, `mask` (examples, positions) says at which, and `targets`
+    holds the token that belongs at each. `labels` has one entry for each example, or None.
+    """
+
+    inputs: dict[str, Any]
+    examples: int
+    tokens: int
+    padded: bool = False
+    mask: Tensor | None = None
+    targets: Tensor | None = None
+    labels: Sequence[Any] = ()
+    seed: int = 0
+
+    def run(self, model: nn.Module) -> Any:
+        return run(model, self.inputs, self.seed)
+
+    @property
+    def predictions(self) -> int:
+        """How much the batch counts for in a mean loss."""
+        return self.examples if self.mask is None else int(self.mask.sum())
+
+    def at_mask(self, outputs: Tensor) -> Tensor:
+        """(predictions, k) from (examples, positions, k). Some models prepend positions."""
+        if self.mask is None:
+            return outputs.flatten(0, -2)
+        outputs = outputs[:, -self.mask.shape[1] :]
+        return outputs.flatten(0, 1) if self.mask.all() else outputs[self.mask.to(outputs.device)]
+
+
+def take_tokens(batches: Sequence[Batch], tokens: int) -> list[Batch]:
+    """The fewest leading batches that hold this many tokens."""
+    taken: list[Batch] = []
+    for batch in batches:
+        if tokens <= 0:
+            break
+        taken.append(batch)
+        tokens -= batch.tokens
+    return taken
+
+
+def count_tokens(batches: Sequence[Batch]) -> int:
+    return sum(batch.tokens for batch in batches)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Batches to fit on, batches that no fit ever sees, and the rows that were not used whole."""
+
+    train: list[Batch]
+    held_out: list[Batch]
+    source: str
+    skipped_rows: Mapping[str, int] = field(default_factory=dict)
+    truncated_rows: int = 0
+
+    def account(self) -> dict[str, Any]:
+        """The fields that a report gives its data."""
+        return {
+            "data": self.source,
+            "skipped_rows": dict(self.skipped_rows),
+            "truncated_rows": self.truncated_rows,
+        }
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a command wants of its data. Each `purpose` draws a different sample."""
+
+    purpose: str
+    least_tokens: int
+    held_out_tokens: int
+
+    @classmethod
+    def of(cls, options: FitOptions, purpose: str, least_tokens: int) -> "Demand":
+        """A budget that the user chose is honoured, even below what data must otherwise give."""
+        if options.tokens < least_tokens:
+            log(f"{options.tokens:,} tokens are too few for a good fit; this is only a trial run.")
+        return cls(purpose, min(least_tokens, options.tokens // 2), options.held_out_tokens)
+
+    @property
+    def is_test(self) -> bool:
+        """A test set is read as it is, with its labels, and nothing is held out of it."""
+        return not self.held_out_tokens
+
+
+TEST_SET = Demand("evaluate", least_tokens=1, held_out_tokens=0)

@@ -1,0 +1,102 @@
+"""Decoder-only models that write text about an image or a clip."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ffn_surgery.data.columns import Columns, text_of
+from ffn_surgery.data.files import Row
+from ffn_surgery.errors import explained
+from ffn_surgery.progress import progress
+from ffn_surgery.tasks.batch import NO_TARGET
+from ffn_surgery.tasks.examples import Example
+from ffn_surgery.tasks.inputs import Layout, decoded_media, example_of
+from ffn_surgery.tasks.row_task import RowTask
+from ffn_surgery.tasks.task import TokenTask
+from ffn_surgery.team import Team
+
+_REPLY_TOKENS = 48
+
+
+class Captioning(RowTask, TokenTask):
+    """--prefix is the prompt and the row's text is the reply. Without one, the original replies."""
+
+    name = "text generation about an image or a clip"
+    target_names = ()
+
+    def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
+        found = columns.optional_text(
+            self.options.text_column or self.options.target_column, taken[1:]
+        )
+        return (found,) if found else ()
+
+    def encode(self, row: Row, layout: Layout) -> list[Example]:
+        media, cut = decoded_media(self.subject, row, layout)
+        reply = "".join(text_of(row, column, self.tokenizer) for column in layout.texts).strip()
+        ids = self.tokenizer(reply, add_special_tokens=False, verbose=False).input_ids
+        if too_long := len(ids) > self.length // 2:
+            reply = self.tokenizer.decode(ids[: self.length // 2])
+        return [replace(self._example(media, reply), truncated=cut or too_long)]
+
+    def complete(self, examples: list[Example], model: Any, team: Team) -> list[Example]:
+        def reply(example: Example) -> str:
+            inputs = {name: value.to(model.device) for name, value in example.inputs.items()}
+            ids = model.generate(
+                **inputs, do_sample=False, num_beams=1, max_new_tokens=_REPLY_TOKENS
+            )[0]
+            advance(1)
+            return str(
+                self.tokenizer.decode(ids[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+            )
+
+        if not (silent := [example for example in examples if example.encoding]):
+            return examples
+        with progress("Writing replies", len(team.share(silent))) as advance:
+            replies = team.map(reply, silent)
+        written = [
+            self._example(each.encoding, text) for each, text in zip(silent, replies, strict=True)
+        ]
+        return [example for example in examples if not example.encoding] + written
+
+    def _example(self, media: dict[str, Any], reply: str) -> Example:
+        """One without a reply keeps its media as `encoding`, to be encoded again with one."""
+        processor = self.subject.preprocessors.processor
+        marks = [getattr(processor, f"{kind}_token", None) for kind in self.media]
+        if getattr(processor, "chat_template", None):
+            content = [
+                *({"type": kind} for kind in self.media),
+                {"type": "text", "text": self.prefix()},
+            ]
+            turns = [{"role": "user", "content": content}]
+            prompt = processor.apply_chat_template(
+                turns, add_generation_prompt=True, tokenize=False
+            )
+        else:
+            # BLIP-2's processor puts in its own placeholders.
+            own_marks = hasattr(processor, "num_query_tokens")
+            prompt = "".join(str(mark) for mark in marks if mark and not own_marks) + self.prefix()
+        with explained(
+            "The processor cannot encode a row", "Check that it was saved with the model."
+        ):
+            inputs = processor(text=(prompt + reply) or " ", **media, return_tensors="pt")
+        ids = inputs["input_ids"][0]
+        placeholders = [self.tokenizer.convert_tokens_to_ids(str(mark)) for mark in marks if mark]
+        is_placeholder = torch.isin(ids, torch.tensor(placeholders, dtype=ids.dtype))
+        targets = ids.roll(-1).masked_fill(is_placeholder.roll(-1), NO_TARGET)
+        targets[-1] = NO_TARGET
+        # Before the first placeholder, the model has not seen the image.
+        seen = (
+            is_placeholder.cumsum(0) > 0
+            if is_placeholder.any()
+            else torch.ones_like(is_placeholder)
+        )
+        mask = seen & (targets != NO_TARGET)
+        mask[-1] = True
+        return example_of(
+            self.subject.probe,
+            inputs,
+            mask=mask,
+            targets=targets,
+            encoding=None if reply else media,
+        )

@@ -1,0 +1,122 @@
+"""Models that give one answer for a text, a pair, an image or a clip."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ffn_surgery.errors import SurgeryError
+from ffn_surgery.tasks.batch import Batch
+from ffn_surgery.tasks.examples import Example
+from ffn_surgery.tasks.labels import class_index, number
+from ffn_surgery.tasks.losses import CLASS_KL, SQUARED_ERROR
+from ffn_surgery.tasks.row_task import PAIR_NAMES, RowTask
+from ffn_surgery.tasks.statistics import Statistic, Statistics, mean, ratio, spearman, table, total
+from ffn_surgery.tasks.task import labelled
+
+
+class _Whole(RowTask):
+    pair_names = PAIR_NAMES
+
+    def batch_tokens(self) -> int:
+        # A decoder's classification head takes one text at a time unless it has a padding token.
+        pads = getattr(self.config.get_text_config(), "pad_token_id", None) is not None
+        return super().batch_tokens() if pads or self.media else 1
+
+
+class Classification(_Whole):
+    name = "classification"
+    loss = CLASS_KL
+
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        return batch.run(model).logits.float().log_softmax(-1)
+
+    def label(self, example: Example) -> Any:
+        return class_index(example.reference, self.config)
+
+    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
+        return predicted.argmax(-1).tolist()
+
+    def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
+        if not (pairs := labelled(answers, labels)):
+            return {}
+        right = [answer == label for answer, label in pairs]
+        return {
+            "accuracy": mean(right),
+            "correct": total(right),
+            "f1": Statistic(table(pairs), _macro_f1),
+        }
+
+    def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
+        return {"flipped": total([new != old for new, old in zip(answers, originals, strict=True)])}
+
+
+def _macro_f1(pairs: np.ndarray) -> float:
+    """scikit-learn's `f1_score(average="macro")`, fast enough to be resampled."""
+    answers, labels = pairs.astype(int).T
+    classes = pairs.astype(int).max() + 1
+    right = np.bincount(labels[answers == labels], minlength=classes)
+    claimed_or_true = np.bincount(answers, minlength=classes) + np.bincount(
+        labels, minlength=classes
+    )
+    return float(np.mean(2 * right[claimed_or_true > 0] / claimed_or_true[claimed_or_true > 0]))
+
+
+class MultiLabel(Classification):
+    """Each class is its own yes or no."""
+
+    name = "multi-label classification"
+
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        logits = batch.run(model).logits.float()
+        return functional.logsigmoid(torch.stack([-logits, logits], -1))
+
+    def label(self, example: Example) -> Any:
+        values = example.reference
+        if not isinstance(values, list):
+            raise SurgeryError(
+                f"The label {values!r} is not a list.", "Give each row a list of its classes."
+            )
+        is_multi_hot = len(values) == self.config.num_labels and {*values} <= {0, 1}
+        if is_multi_hot and (len(values) > 2 or isinstance(values[0], float | bool)):
+            return {index for index, value in enumerate(values) if value}
+        return {class_index(value, self.config) for value in values}
+
+    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
+        return [set(row.nonzero()[:, 0].tolist()) for row in predicted.argmax(-1)]
+
+    def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
+        pairs = labelled(answers, labels)
+        return (
+            {"accuracy": mean([a == b for a, b in pairs]), "f1": micro_f1(pairs)} if pairs else {}
+        )
+
+
+def micro_f1(pairs: Sequence[tuple[set[Any], set[Any]]]) -> Statistic:
+    return ratio([(2 * len(found & true), len(found) + len(true)) for found, true in pairs])
+
+
+class Scoring(_Whole):
+    """Rerankers and regression. The order of unlikely rows matters too, so it is not a KL."""
+
+    name = "reranking or regression"
+    loss = SQUARED_ERROR
+
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        return batch.run(model).logits.float().reshape(batch.examples, -1)
+
+    def label(self, example: Example) -> Any:
+        return number(example.reference)
+
+    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
+        return predicted[:, 0].tolist() if predicted.shape[1] == 1 else ()
+
+    def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
+        pairs = labelled(answers, labels)
+        return {"spearman": spearman(*zip(*pairs, strict=True))} if len(pairs) > 2 else {}
+
+    def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
+        return {"rank_agreement": spearman(answers, originals)} if len(answers) > 2 else {}

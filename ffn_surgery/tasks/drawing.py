@@ -1,0 +1,44 @@
+"""Encode just enough of a selection of rows to fill a budget of tokens."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from ffn_surgery.data.files import Row
+from ffn_surgery.data.media import Unusable
+from ffn_surgery.data.selection import Drawn
+from ffn_surgery.tasks.examples import Example
+
+
+@dataclass
+class Drawing:
+    """Keeps count of the rows that it could not use whole."""
+
+    encode: Callable[[Row], list[Example]]
+    skipped: Counter[str] = field(default_factory=Counter)
+    truncated: int = 0
+    used: set[bytes] = field(default_factory=set)
+
+    def take(self, candidates: Iterable[Drawn], tokens: float) -> list[Example]:
+        """No row is taken twice, in this call or across calls."""
+        examples: list[Example] = []
+        for identity, row in candidates:
+            if tokens <= 0:
+                break
+            if identity in self.used:
+                continue
+            self.used.add(identity)
+            try:
+                encoded = self.encode(row)
+            except Unusable as reason:
+                self.skipped[str(reason)] += 1
+                continue
+            self.truncated += any(example.truncated for example in encoded)
+            tokens -= sum(example.tokens for example in encoded)
+            examples += encoded
+        return examples
+
+    def make_up(self, rows: Iterable[Row], tokens: float) -> list[Example]:
+        """Examples from rows that the data does not hold, so they are not counted."""
+        made = (Drawn(b"%d" % index, row) for index, row in enumerate(rows))
+        return Drawing(self.encode).take(made, tokens)

@@ -1,0 +1,41 @@
+"""Masked language models: the loss is the KL at hidden tokens."""
+
+import zlib
+from dataclasses import replace
+
+import torch
+
+from ffn_surgery.data.documents import EMPTY
+from ffn_surgery.data.files import Row
+from ffn_surgery.data.media import Unusable
+from ffn_surgery.errors import SurgeryError
+from ffn_surgery.tasks.examples import Example
+from ffn_surgery.tasks.inputs import Layout
+from ffn_surgery.tasks.row_task import PAIR_NAMES, RowTask
+from ffn_surgery.tasks.task import TokenTask
+
+_HIDDEN_SHARE = 0.15
+
+
+class MaskedLM(RowTask, TokenTask):
+    name = "masked language modelling"
+    pair_names = PAIR_NAMES
+    target_names = ()
+
+    def encode(self, row: Row, layout: Layout) -> list[Example]:
+        """The same text always has the same tokens hidden, so figures can be compared."""
+        if (mask_token := self.tokenizer.mask_token_id) is None:
+            raise SurgeryError(
+                "The tokenizer has no mask token.", "Save the model's own tokenizer with it."
+            )
+        (example,) = super().encode(row, layout)
+        ids = example.inputs["input_ids"][0]
+        plain = (~torch.isin(ids, torch.tensor(self.tokenizer.all_special_ids))).nonzero()[:, 0]
+        if not len(plain):
+            raise Unusable(EMPTY)
+        generator = torch.Generator().manual_seed(zlib.crc32(ids.numpy().tobytes()))
+        order = torch.randperm(len(plain), generator=generator)
+        mask = torch.zeros_like(ids, dtype=torch.bool)
+        mask[plain[order[: max(1, round(_HIDDEN_SHARE * len(plain)))]]] = True
+        inputs = example.inputs | {"input_ids": ids.masked_fill(mask, mask_token)[None]}
+        return [replace(example, inputs=inputs, mask=mask, targets=ids)]

@@ -1,0 +1,96 @@
+"""Extractive question answering: where in a context the answer starts and ends."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ffn_surgery.data.columns import Columns
+from ffn_surgery.tasks.batch import Batch
+from ffn_surgery.tasks.examples import Example
+from ffn_surgery.tasks.losses import CLASS_KL
+from ffn_surgery.tasks.row_task import PAIR_NAMES, RowTask
+from ffn_surgery.tasks.statistics import Statistics, mean
+from ffn_surgery.tasks.task import labelled
+
+_LONGEST_ANSWER = 30
+
+
+class _Question(NamedTuple):
+    example: Example
+    answers: list[str]
+
+
+class QuestionAnswering(RowTask):
+    name = "question answering"
+    loss = CLASS_KL
+    pair_names = (("question", "context"), *PAIR_NAMES)
+    target_names = "answers.text", "answers", "answer"
+
+    def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
+        found = super().text_columns(columns, taken)
+        if len(found) == 2:
+            return found
+        if (context := columns.find("context")) and context != found[0]:
+            return found[0], context
+        raise columns.fault(
+            "has no question and context", "Name them with --text-column and --pair-column."
+        )
+
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        output = batch.run(model)
+        ends = torch.stack([output.start_logits, output.end_logits], 1)
+        return ends.flatten(0, 1).float().log_softmax(-1)
+
+    def label(self, example: Example) -> Any:
+        if example.encoding is None:
+            return None
+        given = example.reference if isinstance(example.reference, list) else [example.reference]
+        texts = [str(each["text"] if isinstance(each, dict) else each) for each in given]
+        # SQuAD 2.0 gives an unanswerable question no answers.
+        return _Question(example, texts or [""])
+
+    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
+        return list(predicted.reshape(batch.examples, 2, -1).cpu())
+
+    def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
+        pairs = labelled(answers, labels)
+        may_abstain = any(question.answers == [""] for _, question in pairs)
+        spans = [(_best_span(ends, q.example, may_abstain), q.answers) for ends, q in pairs]
+        return {
+            name: mean([max(metric(true, span) for true in truths) for span, truths in spans])
+            for name, metric in (("exact_match", _exact_match), ("f1", _word_f1))
+            if spans
+        }
+
+
+def _words(text: str) -> list[str]:
+    """As SQuAD compares answers: without letter case, punctuation or articles."""
+    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
+
+
+def _exact_match(true: str, found: str) -> float:
+    return _words(true) == _words(found)
+
+
+def _word_f1(true: str, found: str) -> float:
+    wanted, given = Counter(_words(true)), Counter(_words(found))
+    return 2 * (wanted & given).total() / (wanted.total() + given.total()) if wanted or given else 1
+
+
+def _best_span(ends: Tensor, example: Example, may_abstain: bool) -> str:
+    encoding = example.encoding
+    in_context = torch.tensor([part == 1 for part in encoding.sequence_ids()])
+    allowed = (in_context[:, None] & in_context).triu().tril(_LONGEST_ANSWER - 1)
+    scores = (ends[0, :, None] + ends[1]).masked_fill(~allowed, -torch.inf)
+    if not allowed.any() or (may_abstain and ends[:, 0].sum() > scores.max()):
+        return ""
+    start, end = divmod(int(scores.argmax()), len(scores))
+    return str(
+        example.texts[1][encoding.token_to_chars(start).start : encoding.token_to_chars(end).end]
+    )

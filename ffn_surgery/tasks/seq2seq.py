@@ -1,0 +1,191 @@
+"""Encoder-decoder models that write text, from text, an image or audio."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ffn_surgery.data.files import Row
+from ffn_surgery.progress import progress
+from ffn_surgery.tasks.batch import Batch
+from ffn_surgery.tasks.examples import DECODER_IDS, Example, alike, joined_inputs
+from ffn_surgery.tasks.inputs import Layout
+from ffn_surgery.tasks.row_task import RowTask
+from ffn_surgery.tasks.statistics import Statistic, Statistics, table
+from ffn_surgery.tasks.task import TokenTask, labelled
+from ffn_surgery.team import Team
+
+_LONGEST_WRITTEN = 256
+_RUN_ON_TO, _FULL_LENGTH_EVERY, _SWAPPED_SHARE = 128, 16, 0.3
+# Decoding is bound by reading the weights, so it wants many more rows than a forward pass has.
+_BATCHES_AT_ONCE = 8
+
+
+class Seq2Seq(RowTask, TokenTask):
+    """The decoder is fed each row's target. A row without one gets the original's own output."""
+
+    name = "text generation from an input"
+    target_names: Sequence[str] = ("target", "summary", "highlights", "output", "caption")
+    reads_target = True
+
+    @cached_property
+    def target_length(self) -> int:
+        return self.max_length(
+            self.config.get_text_config(decoder=True), self.tokenizer.model_max_length
+        )
+
+    def encode(self, row: Row, layout: Layout) -> list[Example]:
+        (example,) = super().encode(row, layout)
+        reference = str(example.reference if example.reference is not None else "").strip()
+        # The transcript of a whole clip is not that of the part which was kept.
+        if not reference or (example.truncated and "audio" in self.media):
+            expected = 0 if self.media else example.tokens
+            return [replace(example, reference=None, tokens=example.tokens + expected)]
+        count = len(self.tokenizer(text_target=reference, verbose=False).input_ids)
+        return [
+            replace(
+                example,
+                reference=reference,
+                tokens=example.tokens + min(count, self.target_length),
+                truncated=example.truncated or count > self.target_length,
+            )
+        ]
+
+    def complete(self, examples: list[Example], model: Any, team: Team) -> list[Example]:
+        unwritten = [example for example in examples if example.reference is None]
+        groups = list(alike(unwritten, _BATCHES_AT_ONCE * self.options.batch_tokens))
+        written: list[Example] = []
+        if groups:
+            with progress("Writing targets", len(team.share(groups))) as advance:
+
+                def write(group: list[int]) -> list[str]:
+                    advance(1)
+                    return self.write(model, joined_inputs([unwritten[index] for index in group]))
+
+                for group, texts in zip(groups, team.map(write, groups), strict=True):
+                    written += [
+                        replace(unwritten[i], reference=t)
+                        for i, t in zip(group, texts, strict=True)
+                    ]
+        given = [example for example in examples if example.reference is not None]
+        return [self._with_decoder(example, model) for example in given + written]
+
+    def for_fitting(self, examples: list[Example]) -> list[Example]:
+        """A clip or a picture gives the decoder few words, and only early positions.
+
+        So each target runs on, as itself with some tokens swapped for others. No loss is taken
+        there, but the decoder's MLPs are fitted to what they do.
+        """
+        if not self.media:
+            return examples
+        generator = torch.Generator().manual_seed(self.options.seed)
+
+        def run_on(index: int, example: Example) -> Example:
+            length = (
+                min(_RUN_ON_TO, self.target_length)
+                if index % _FULL_LENGTH_EVERY
+                else self.target_length
+            )
+            fed = example.inputs[DECODER_IDS][0]
+            words = fed[~torch.isin(fed, torch.tensor(self.tokenizer.all_special_ids))]
+            if (extra := length - len(fed)) <= 0 or not len(words):
+                return example
+            # Low ids tend to be the commoner words.
+            swaps, keep = torch.rand(2, extra, generator=generator)
+            others = (swaps.square() * self.tokenizer.vocab_size).long()
+            tail = words.repeat(extra)[:extra].where(keep > _SWAPPED_SHARE, others)
+            mask, targets = (
+                torch.cat([each, each.new_zeros(extra)])
+                for each in (example.mask, example.targets)
+                if each is not None
+            )
+            inputs = example.inputs | {DECODER_IDS: torch.cat([fed, tail])[None]}
+            return replace(example, inputs=inputs, mask=mask, targets=targets)
+
+        return [run_on(index, example) for index, example in enumerate(examples)]
+
+    def _with_decoder(self, example: Example, model: Any) -> Example:
+        fed, targets, mask = self.decoder_tokens(example, model)
+        source = example.inputs["input_ids"].numel() if not self.media else None
+        tokens = example.tokens if source is None else source + len(fed)
+        inputs = example.inputs | {DECODER_IDS: fed[None]}
+        return replace(example, inputs=inputs, tokens=tokens, mask=mask, targets=targets)
+
+    def decoder_tokens(self, example: Example, model: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """What the decoder is fed, what it should predict, and where that counts."""
+        ids = self.tokenizer(
+            text_target=example.reference, truncation=True, max_length=self.target_length
+        ).input_ids
+        targets = torch.tensor(ids or [self.tokenizer.eos_token_id or 0])
+        settings = model.generation_config
+        start = next(
+            t
+            for t in (
+                settings.decoder_start_token_id,
+                settings.bos_token_id,
+                self.tokenizer.pad_token_id,
+                0,
+            )
+            if t is not None
+        )
+        fed = torch.cat([torch.tensor([start]), targets[:-1]])
+        if hasattr(self.tokenizer, "lang_code_to_id") and hasattr(
+            model, "prepare_decoder_input_ids_from_labels"
+        ):
+            # mBART starts from the language's token, which it finds at the end of the targets.
+            fed = model.prepare_decoder_input_ids_from_labels(targets[None])[0]
+        return fed, targets, torch.ones_like(targets, dtype=torch.bool)
+
+    def write(self, model: Any, inputs: dict[str, Any], **settings: Any) -> list[str]:
+        """Greedy decoding."""
+        source = {
+            k: v.to(model.device)
+            for k, v in inputs.items()
+            if torch.is_tensor(v) and k != DECODER_IDS
+        }
+        longest = min(_LONGEST_WRITTEN, self.target_length - 5)
+        if not self.media:
+            longest = min(longest, 2 * source["input_ids"].shape[1] + 16)
+        ids = model.generate(
+            **source,
+            do_sample=False,
+            num_beams=1,
+            num_return_sequences=1,
+            max_new_tokens=longest,
+            **settings,
+        )
+        return [text.strip() for text in self.tokenizer.batch_decode(ids, skip_special_tokens=True)]
+
+    def label(self, example: Example) -> Any:
+        return example.reference
+
+    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
+        losses = super().answers(model, batch, predicted)
+        if not any(batch.labels):
+            return losses
+        return [
+            (*loss, text)
+            for loss, text in zip(losses, self.write(model, batch.inputs), strict=True)
+        ]
+
+    def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
+        pairs = [(answer[2], label) for answer, label in labelled(answers, labels)]
+        return super().score(answers, labels) | (self.text_score(pairs) if pairs else {})
+
+    def text_score(self, pairs: Sequence[tuple[str, str]]) -> Statistics:
+        from sacrebleu.metrics import BLEU
+
+        def corpus_bleu(rows: Any) -> float:
+            sums = [int(value) for value in rows.sum(0)]
+            return BLEU.compute_bleu(
+                sums[:4], sums[4:8], sums[8], sums[9], smooth_method="exp"
+            ).score
+
+        # Each sentence's counts add up to the corpus's.
+        bleu = BLEU(effective_order=True)
+        scores = [bleu.sentence_score(written, [reference]) for written, reference in pairs]
+        rows = [(*each.counts, *each.totals, each.sys_len, each.ref_len) for each in scores]
+        return {"bleu": Statistic(table(rows), corpus_bleu)}

@@ -1,0 +1,111 @@
+"""Speech recognition, with a decoder or with CTC."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.tasks.batch import Batch, Demand
+from ffn_surgery.tasks.examples import Example
+from ffn_surgery.tasks.losses import CLASS_KL
+from ffn_surgery.tasks.row_task import RowTask
+from ffn_surgery.tasks.seq2seq import Seq2Seq
+from ffn_surgery.tasks.statistics import Statistics, ratio
+from ffn_surgery.tasks.task import Prepare, labelled
+
+_TRANSCRIPT_NAMES = "text", "transcript", "transcription", "sentence"
+
+
+def _word_error_rate(pairs: Sequence[tuple[str, str]]) -> Statistics:
+    """Letter case and punctuation are left out, as is usual."""
+    import jiwer
+    from transformers.models.whisper.english_normalizer import BasicTextNormalizer
+
+    normalise = BasicTextNormalizer()
+    texts = [(normalise(true).strip(), normalise(heard).strip()) for heard, true in pairs]
+    alignments = [jiwer.process_words(true, heard) for true, heard in texts if true]
+    rows = [
+        (a.substitutions + a.deletions + a.insertions, a.substitutions + a.deletions + a.hits)
+        for a in alignments
+    ]
+    return {"wer": ratio(rows)} if rows else {}
+
+
+class SpeechSeq2Seq(Seq2Seq):
+    name = "speech recognition"
+    target_names = _TRANSCRIPT_NAMES
+
+    def text_score(self, pairs: Sequence[tuple[str, str]]) -> Statistics:
+        return _word_error_rate(pairs)
+
+
+class Whisper(SpeechSeq2Seq):
+    """Its decoder starts with tokens for the language and the task."""
+
+    # Every clip is padded to 30 seconds, so short ones alone would calibrate mostly on silence.
+    long_share = 0.5
+
+    def read(self, demand: Demand) -> Prepare:
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+        if (given := self.options.language) and given.lower() not in {
+            *LANGUAGES,
+            *TO_LANGUAGE_CODE,
+        }:
+            raise SurgeryError(
+                f"Whisper has no language `{given}`.",
+                "Give --language a code or a name, such as `en` or `german`.",
+            )
+        return super().read(demand)
+
+    def decoder_tokens(self, example: Example, model: Any) -> tuple[Tensor, Tensor, Tensor]:
+        tokenizer, settings = self.tokenizer, model.generation_config
+        prompt = [self.config.decoder_start_token_id]
+        if getattr(settings, "is_multilingual", False):
+            prompt += [self._language_token(example, model), settings.task_to_id["transcribe"]]
+        if (no_timestamps := getattr(settings, "no_timestamps_token_id", None)) is not None:
+            prompt.append(no_timestamps)
+        words = tokenizer(
+            " " + example.reference, add_special_tokens=False, verbose=False
+        ).input_ids
+        ids = torch.tensor([*prompt, *words, tokenizer.eos_token_id][: self.target_length + 1])
+        return ids[:-1], ids[1:], torch.ones(len(ids) - 1, dtype=torch.bool)
+
+    def _language_token(self, example: Example, model: Any) -> int:
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        if given := (self.options.language or "").lower():
+            with explained(f"This model lacks the language `{given}`", "Give another --language."):
+                return int(
+                    model.generation_config.lang_to_id[f"<|{TO_LANGUAGE_CODE.get(given, given)}|>"]
+                )
+        return int(model.detect_language(example.inputs["input_features"].to(model.device))[0])
+
+    def write(self, model: Any, inputs: dict[str, Any], **settings: Any) -> list[str]:
+        if getattr(model.generation_config, "is_multilingual", False):
+            settings |= {
+                "task": "transcribe",
+                "language": (self.options.language or "").lower() or None,
+            }
+        return super().write(model, inputs, **settings)
+
+
+class CTC(RowTask):
+    name = "speech recognition with CTC"
+    loss = CLASS_KL
+    target_names = _TRANSCRIPT_NAMES
+
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        return batch.at_mask(batch.run(model).logits).float().log_softmax(-1)
+
+    def label(self, example: Example) -> Any:
+        return None if example.truncated else str(example.reference)
+
+    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
+        return predicted.argmax(-1).reshape(batch.examples, -1).tolist()
+
+    def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
+        pairs = [(self.tokenizer.decode(ids), true) for ids, true in labelled(answers, labels)]
+        return _word_error_rate(pairs) if pairs else {}

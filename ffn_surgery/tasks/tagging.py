@@ -1,0 +1,84 @@
+"""Token classification: a class for each position, such as a named entity's tag."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ffn_surgery.data.documents import EMPTY
+from ffn_surgery.data.files import Row
+from ffn_surgery.data.media import Unusable
+from ffn_surgery.errors import SurgeryError
+from ffn_surgery.tasks.batch import Batch
+from ffn_surgery.tasks.classification import micro_f1
+from ffn_surgery.tasks.examples import Example
+from ffn_surgery.tasks.inputs import Layout, example_of, text_inputs
+from ffn_surgery.tasks.labels import class_index
+from ffn_surgery.tasks.losses import CLASS_KL
+from ffn_surgery.tasks.row_task import RowTask
+from ffn_surgery.tasks.statistics import Statistics, ratio
+from ffn_surgery.tasks.task import labelled
+
+
+class Tagging(RowTask):
+    name = "token classification"
+    loss = CLASS_KL
+    target_names = "ner_tags", "tags", "labels", "label"
+
+    def encode(self, row: Row, layout: Layout) -> list[Example]:
+        words = row.get(layout.texts[0]) if layout.texts else None
+        if not isinstance(words, list):
+            (example,) = super().encode(row, layout)
+        elif not words:
+            raise Unusable(EMPTY)
+        else:
+            encoding, cut = text_inputs(
+                self.tokenizer, (words,), self.length, is_split_into_words=True
+            )
+            details = {"truncated": cut, "encoding": encoding, "texts": (words,)}
+            example = example_of(
+                self.subject.probe, encoding, reference=row.get(layout.target or ""), **details
+            )
+        if not layout.texts:
+            return [example]
+        return [
+            replace(example, mask=torch.ones_like(example.inputs["input_ids"][0], dtype=torch.bool))
+        ]
+
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        return batch.at_mask(batch.run(model).logits).float().log_softmax(-1)
+
+    def label(self, example: Example) -> Any:
+        """The position of each word's first token, and its class."""
+        words, tags = [*example.texts, None][0], example.reference
+        if not (isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags)):
+            raise SurgeryError(
+                "A row does not have one tag for each word.",
+                "Give lists of words and of tags, of one length.",
+            )
+        starts = {word: at for at, word in reversed(list(enumerate(example.encoding.word_ids())))}
+        classes = (
+            (starts.get(word), class_index(tag, self.config)) for word, tag in enumerate(tags)
+        )
+        return [pair for pair in classes if None not in pair]
+
+    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
+        return predicted.argmax(-1).reshape(batch.examples, -1).tolist()
+
+    def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
+        from seqeval.metrics.sequence_labeling import get_entities
+
+        names = self.config.id2label
+        rows = [
+            ([names[answer[at]] for at, _ in label], [names[index] for _, index in label])
+            for answer, label in labelled(answers, labels)
+        ]
+        if not rows:
+            return {}
+        right = [(sum(map(str.__eq__, found, true)), len(true)) for found, true in rows]
+        found = {"accuracy": ratio(right)}
+        if any(name.startswith(("B-", "I-")) for name in names.values()):
+            found["f1"] = micro_f1([({*get_entities(a)}, {*get_entities(b)}) for a, b in rows])
+        return found
