@@ -12,6 +12,7 @@ import io
 import multiprocessing
 import os
 import re
+import resource
 import signal
 import sys
 import tempfile
@@ -33,7 +34,7 @@ from ffn_surgery.surgery.site import Plan
 
 CONVERTS, ALREADY_GATED, UNSUPPORTED = "Converts", "Already gated", "Not supported"
 NO_MLP, PART = "Has no MLP", "Is only a part of another type"
-_SECONDS_EACH = 40
+_SECONDS_EACH, _BYTES_EACH = 40, 6 << 30
 _LARGEST_ERROR_SHARE = 0.7
 
 
@@ -48,6 +49,8 @@ def judge(model_type: str) -> Verdict:
     def give_up(*_: object) -> None:
         raise KeyboardInterrupt
 
+    # Without a limit, the system would kill the worker and the pool would wait for ever.
+    resource.setrlimit(resource.RLIMIT_DATA, (_BYTES_EACH, _BYTES_EACH))
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(_SECONDS_EACH)
     warnings.simplefilter("ignore")
@@ -146,7 +149,7 @@ def table(verdicts: list[Verdict]) -> str:
 
 def main() -> None:
     verdicts = []
-    with multiprocessing.Pool(maxtasksperchild=100) as pool:
+    with multiprocessing.Pool(len(os.sched_getaffinity(0)), maxtasksperchild=100) as pool:
         for verdict in pool.imap_unordered(
             judge, sys.argv[1:] or list(transformers.CONFIG_MAPPING.keys())
         ):

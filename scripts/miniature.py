@@ -46,6 +46,7 @@ _AT_MOST = {
         8,
     ),
     "max_source_positions": 64,
+    "num_frames": 4,
 }
 _FIXED = {
     r"(^|_)(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|dff|d_inner|dim_feedforward|mlp_dim)$": 128,

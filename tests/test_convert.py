@@ -119,7 +119,7 @@ def test_an_empty_out_is_used(original, data, out):
 
 
 def test_an_interrupted_run_leaves_nothing(original, data, out, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("ffn_surgery.surgery.distil.fit_block", interrupt)

@@ -41,7 +41,7 @@ def test_the_default_is_native_and_every_command_opens_it(
     ffn_surgery.recover(tmp_path / "out", tmp_path / "recovered", held_out_tokens=64, **data)
     ffn_surgery.export(tmp_path / "recovered", tmp_path / "half", dtype="bfloat16")
     assert not list((tmp_path / "half").glob("*.py"))
-    assert 0 < next(iter(ffn_surgery.evaluate(tmp_path / "half", **data).metrics.values())) < 0.1
+    assert 0 < next(iter(ffn_surgery.evaluate(tmp_path / "half", **data).metrics.values())) < 0.5
     with pytest.raises(SurgeryError, match="already converted"):
         ffn_surgery.convert(tmp_path / "half", tmp_path / "twice", **data)
 

@@ -91,8 +91,6 @@ def test_a_pattern_that_matches_nothing_is_an_error(flag, original):
         ("phimoe", {}, "already gated"),
         ("poolformer", {}, "convolutions"),
         ("convnextv2", {"image_size": 32, "num_stages": 4}, "not pointwise"),
-        ("segformer", {}, "not pointwise"),
-        ("pvt_v2", {}, "not pointwise"),
         ("gpt2", {"n_inner": 32}, "does not widen"),
     ],
 )

@@ -65,15 +65,15 @@ class Classes:
                 "Check its config.json, or upgrade transformers.",
             )
         model = _main_class(source, config_class, heads)
-        # A class that no Auto class builds would leave the converted model no way to be loaded.
-        if model not in heads.values():
+        # Otherwise the converted model could not be loaded. AutoBackbone takes no local folder.
+        if not (classes := cls(config_class, model, heads, own_code)).autos:
             heads["AutoModel"] = model
-        return cls(config_class, model, heads, own_code)
+        return classes
 
     @property
     def autos(self) -> list[str]:
-        """The Auto classes that build the model."""
-        return [auto for auto, head in self.heads.items() if head is self.model]
+        """The AutoModel classes that build the model."""
+        return [a for a, head in self.heads.items() if head is self.model and a != "AutoBackbone"]
 
     def converted(self) -> tuple[Any, Any]:
         """The config and model classes of `declarations`, made without running a folder's code."""

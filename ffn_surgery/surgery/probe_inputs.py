@@ -221,4 +221,6 @@ class _Maker:
             made["qformer_input_ids"] = self.ids()
             made["visual_feats"] = self.noise(1, 8, self.setting("visual_feat_dim", default=8))
             made["visual_pos"] = self.noise(1, 8, self.setting("visual_pos_dim", default=4))
+        if "grid_thw" in inputs or "image_grid_thw" in inputs:
+            made["merge_sizes"] = made["image_merge_sizes"] = torch.ones(1).long()
         return {name: value for name, value in made.items() if name in self.accepted}
