@@ -74,6 +74,7 @@ class Options(BaseModel):
 class DataOptions(Options):
     # Only the start of a large hub dataset is read, so its shards come in random order.
     shuffles_shards: ClassVar[bool] = True
+    usual_splits: ClassVar[tuple[str, ...]] = ("train",)
 
     data: Location | None = Field(
         None,
@@ -81,13 +82,18 @@ class DataOptions(Options):
         "audio, or a hub dataset; without it a causal language model writes its own text",
     )
     data_config: str | None = Field(None, description="the configuration of a hub dataset")
-    split: str | None = Field(None, description="the split of a dataset, if not `train`")
+    split: str | None = Field(
+        None,
+        description="a dataset's split; by default `train`, or to evaluate, `validation` or `test`",
+    )
     text_column: str | None = Field(None, description="the column to read, where it is ambiguous")
     pair_column: str | None = Field(None, description="the second text, for a model of pairs")
     target_column: str | None = Field(
         None, description="the reference output: a translation, a transcript or a label"
     )
-    language: str | None = Field(None, description="for Whisper, which otherwise detects it")
+    language: str | None = Field(
+        None, description="for Whisper, which otherwise detects it, or the target's, as for NLLB"
+    )
     prefix: str = Field("", description="text to put before each row")
     tokens: Count = Field(128_000, ge=512, description="tokens to fit on; less data is used whole")
     max_length: int | None = Field(
@@ -146,6 +152,7 @@ class EvaluateOptions(ComparisonOptions):
     """Compare a converted model with its original, or measure an unconverted model alone."""
 
     shuffles_shards: ClassVar[bool] = False
+    usual_splits: ClassVar[tuple[str, ...]] = ("validation", "test", "train")
 
     tokens: Count = Field(
         524_288, ge=64, description="tokens to measure on; less data is used whole"

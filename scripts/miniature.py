@@ -14,7 +14,10 @@ from ffn_surgery.surgery.probe import find_probe
 
 VOCABULARY = 384
 _MOST_PARAMETERS = 30_000_000
-_HEADS = "ImageTextToText SpeechSeq2Seq Seq2SeqLM MaskedLM CausalLM CTC ZeroShotImageClassification ImageClassification ObjectDetection"
+_HEADS = (
+    "ImageTextToText SpeechSeq2Seq Seq2SeqLM MaskedLM CausalLM CTC "
+    "ZeroShotImageClassification ImageClassification ObjectDetection"
+)
 
 _DEPTH = re.compile(r"(^|_)(layers|n_layer|depth|num_blocks)$")
 _WIDTH = re.compile(

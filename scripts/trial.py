@@ -47,7 +47,7 @@ def trial(model: PreTrainedModel, folder: Path) -> Trial:
     if plan.task == CausalLM.name:
         _number_tokenizer().save_pretrained(source)
         words = torch.randint(4, 200, (40, 32)).tolist()
-        rows = [{"text": " ".join(map(str, row))} for row in words]
+        rows: list[dict[str, Any]] = [{"text": " ".join(map(str, row))} for row in words]
     else:
         count = max(10, math.ceil(1.2 * _TOKENS / example_of(probe, _like(probe)).tokens))
         rows = [

@@ -1,5 +1,7 @@
 """Discover, convert, save, load in plain transformers and compare, for many architectures."""
 
+from itertools import pairwise
+
 import pytest
 import transformers
 from miniature import miniature
@@ -10,7 +12,10 @@ from trial import trial
 import ffn_surgery
 
 DECODERS = "gpt2 gpt_neox gptj opt bloom falcon phi mpt starcoder2 xglm persimmon arcee apertus"
-ENCODERS = "bert roberta distilbert electra deberta-v2 mpnet xlm-roberta roformer fnet big_bird longformer xlnet"
+ENCODERS = (
+    "bert roberta distilbert electra deberta-v2 mpnet "
+    "xlm-roberta roformer fnet big_bird longformer xlnet"
+)
 SEQ2SEQ = "t5 bart mbart marian pegasus m2m_100 blenderbot fsmt"
 VISION = "vit deit beit dinov2 dinov3_vit swin convnext vit_mae detr yolos videomae"
 AUDIO = "whisper wav2vec2 hubert wavlm speech_to_text audio-spectrogram-transformer"
@@ -33,15 +38,17 @@ LEFT_ALONE = {
 
 
 def widening_pairs(model):
-    """The first linears of what looks like an MLP, judged by shapes and not by the product's trace."""
+    """The first linears of what looks like an MLP, judged by shapes and not by a trace."""
 
     def shape(module):
         return tuple(module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1])
 
-    linears = [(path, shape(m)) for path, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)]
+    linears = [
+        (path, shape(m)) for path, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)
+    ]
     return [
         path
-        for (path, (hidden, features)), (_, following) in zip(linears, linears[1:], strict=False)
+        for (path, (hidden, features)), (_, following) in pairwise(linears)
         if hidden > features and following == (features, hidden)
     ]
 
@@ -72,8 +79,12 @@ def test_architecture(model_type, tmp_path):
     assert result.loaded.num_parameters() == result.plan.parameters_after
     assert result.loaded.num_parameters() == pytest.approx(model.num_parameters(), rel=0.005)
     widths = {site.width for site in result.plan.sites}
-    gates = [m for path, m in result.loaded.named_modules() if path.endswith(("gate_proj", "wi_0")) and m.out_features in widths]
-    assert len(gates) == len(result.plan.sites) or model_type == "dinov2"
+    gates = [
+        m
+        for path, m in result.loaded.named_modules()
+        if path.endswith(("gate_proj", "wi_0")) and m.out_features in widths
+    ]
+    assert len(gates) == len(result.plan.sites)
 
 
 def test_an_expert_that_the_probe_never_reaches_is_converted_too(tmp_path):

@@ -10,10 +10,11 @@ import torch
 from helpers import write_jsonl
 
 from ffn_surgery import SurgeryError
-from ffn_surgery.config import DataOptions
+from ffn_surgery.config import DataOptions, EvaluateOptions
 from ffn_surgery.data.documents import documents
 from ffn_surgery.data.passages import PASSAGE_CHARACTERS, passages
 from ffn_surgery.data.sample import Sample
+from ffn_surgery.data.sources import open_table
 from ffn_surgery.data.tokens import read_tokens
 from ffn_surgery.data.windows import benchmark_windows, windows
 from ffn_surgery.tasks.sampling import draw
@@ -100,6 +101,20 @@ def test_a_folder_gives_its_training_split_unless_told_otherwise(tmp_path):
     assert read(tmp_path, split="test") == TEXTS[20:]
     with pytest.raises(SurgeryError, match="train, test"):
         read(tmp_path, split="dev")
+
+
+def test_evaluate_reads_a_split_that_was_not_fitted_on(tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", ROWS[:20])
+    write_jsonl(tmp_path / "dev.jsonl", ROWS[20:])
+    assert list(open_table(EvaluateOptions(converted="c", data=tmp_path)).rows) == ROWS[20:]
+
+
+def test_stray_files_do_not_hide_a_folders_text(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(TEXTS), encoding="utf-8")
+    (tmp_path / "the test of time.txt").write_text("a story")
+    (tmp_path / "settings.json").write_text('{"text": "no"}')
+    (tmp_path / "empty.txt").touch()
+    assert read(tmp_path) == ["\n".join(TEXTS)]
 
 
 def test_a_hub_name_is_streamed_with_its_configuration(tmp_path, monkeypatch):

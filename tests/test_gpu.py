@@ -31,3 +31,17 @@ def test_recovery_on_a_gpu_lowers_the_kl(precision, converted, out):
     )
     stage = json.loads(done.stdout)["stages"][-1]
     assert stage["after"]["kl"] < stage["before"]["kl"]
+
+
+@pytest.mark.parametrize("name", ["sentiment", "translation", "photos", "speech"])
+def test_other_kinds_of_model_run_on_a_gpu(name, tmp_path, out):
+    for library in ("PIL", "soundfile", "soxr", "jiwer", "sacrebleu"):
+        pytest.importorskip(library)
+    import kinds
+
+    source, options = kinds.checkpoint(name, tmp_path)
+    ffn_surgery.convert(source, out, **options, **kinds.QUICK | {"device": "cuda"})
+    on_gpu, on_cpu = (
+        ffn_surgery.evaluate(out, **options, tokens=700, device=d) for d in ("cuda", "cpu")
+    )
+    assert on_gpu.metrics["kl"] == pytest.approx(on_cpu.metrics["kl"], rel=0.1, abs=1e-5)

@@ -2,6 +2,7 @@ import json
 import os
 import socket
 
+import kinds
 import pytest
 import tiny
 import torch
@@ -48,6 +49,21 @@ def test_two_processes_lower_the_kl_and_match_one(with_data, converted, original
     assert alone.processes == 1
     assert alone.after["kl"] == pytest.approx(stage["after"]["kl"], rel=1e-3)
     assert tiny.kl(tiny.load(tmp_path / "one"), two) < 1e-3 * tiny.kl(start, two)
+
+
+def test_two_processes_share_the_writing_of_targets_and_match_one(tmp_path, out):
+    source, options = kinds.checkpoint("no targets", tmp_path)
+    options |= {"tokens": 800, "held_out_tokens": 100, "device": "cpu"}
+    ffn_surgery.convert(source, out, **options)
+    options |= {"evaluations": 1, "batch_tokens": 128}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    two = json.loads(launch_two_processes(out, tmp_path / "two", *flags, "--json").stdout)[
+        "stages"
+    ][-1]
+    one = ffn_surgery.recover(out, tmp_path / "one", accumulation=2, **options).stages[-1]
+    assert two["processes"] == 2
+    assert two["curve"][-1]["kl"] == pytest.approx(one.curve[-1].kl, rel=1e-2)
+    assert one.curve[-1].kl != one.before["kl"]
 
 
 @pytest.mark.parametrize("rate", [0.5, 1e30])

@@ -9,6 +9,7 @@ import torch
 import transformers
 from helpers import write_jsonl
 from kinds import KINDS, QUICK
+from miniature import miniature
 from safetensors.torch import load_file, save_file
 
 import ffn_surgery
@@ -130,6 +131,26 @@ def test_whisper_is_told_the_language_or_detects_it(tmp_path):
         )
         assert {*fed[:, 1].tolist()} <= tokens
         assert fed[0, 2:4].tolist() == [303, 304]
+
+
+def test_a_multilingual_model_is_told_which_language_to_write(tmp_path, out):
+    source, options = kinds.checkpoint("translation", tmp_path)
+    letters = sorted({*"▁:".join(tiny.sentences(50))} - {" "})
+    vocabulary = {
+        token: index for index, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", *letters])
+    }
+    tokenizer = transformers.NllbTokenizer(vocabulary, [])
+    for part in (miniature("m2m_100"), tokenizer):
+        part.save_pretrained(source)
+    with pytest.raises(SurgeryError, match="--language"):
+        ffn_surgery.convert(source, out, **options)
+    loader = Loader(Source.locate(str(source), None, False))
+    task = loader.task(DataOptions(**options, language="deu_Latn", tokens=512))
+    batch = task.read(Demand("test", 1, 64))(loader.model(torch.device("cpu")), SOLO).train[0]
+    assert tokenizer.convert_ids_to_tokens(batch.inputs["decoder_input_ids"][0, :2]) == [
+        "</s>",
+        "deu_Latn",
+    ]
 
 
 def test_skipped_and_truncated_rows_are_counted(tmp_path, out):

@@ -60,7 +60,7 @@ class SentenceModules:
         for _, folder in modules:
             if any(folder.glob("*.bin")) and not any(folder.glob("*.safetensors")):
                 raise SurgeryError(
-                    f"{folder.name} of {source.name} has only pickled weights, which are never loaded.",
+                    f"{folder.name} of {source.name} has only pickled weights, never loaded.",
                     _SAVE_AGAIN,
                 )
         return cls(source, modules)

@@ -9,7 +9,7 @@ from ffn_surgery.data.media import is_media
 from ffn_surgery.errors import SurgeryError, explained
 
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", re.IGNORECASE)
-_TEXT_NAMES = "text", "messages", "conversations", "sentence", "caption", "tokens", "words"
+_TEXT_NAMES = "messages", "conversations", "sentence", "caption"
 LABEL_NAMES = "label", "labels", "target", "class", "gold_label", "score", "ner_tags", "tags"
 _NEVER_INPUT = (*LABEL_NAMES, "id", "idx", "file_name")
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -62,7 +62,11 @@ class Columns:
 
     def optional_text(self, given: str | None, taken: Iterable[str | None] = ()) -> str | None:
         """The column of input text. None if no column holds text."""
-        if (found := self.choose(given, "--text-column", _TEXT_NAMES)) and found not in taken:
+        usual = [
+            "text",
+            *(name for name in _TEXT_NAMES if self.find(name) in self.holding(_is_text)),
+        ]
+        if (found := self.choose(given, "--text-column", usual)) and found not in taken:
             return found
         taken = {*taken, *map(self.find, _NEVER_INPUT)}
         candidates = [name for name in self.holding(_is_text) if name not in taken]

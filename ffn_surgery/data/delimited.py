@@ -69,7 +69,8 @@ def _records(path: Path, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
 def _layout(path: Path, tabs_expected: bool) -> _Layout | None:
     """The separator that cuts the most rows into as many cells as a header has."""
     expected = "\t" if tabs_expected else ","
-    layouts, faults = [], {}
+    layouts: list[_Layout] = []
+    faults = {}
     for delimiter in sorted(_DELIMITERS, key=lambda delimiter: delimiter != expected):
         try:
             layouts += filter(None, [_layout_with(path, _dialect(path, delimiter))])

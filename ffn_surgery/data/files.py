@@ -61,9 +61,8 @@ def with_paths(row: Row, folder: Path) -> Row:
 def dataset_rows(dataset: Any) -> Iterator[Row]:
     """Media stay undecoded. A nested record, such as `translation`, gives `translation.en`."""
     features = dataset.features or {}
-    names = {key: each.names for key, each in features.items() if hasattr(each, "names")}
-    lists = {key: getattr(each, "feature", None) for key, each in features.items()}
-    names |= {key: each.names for key, each in lists.items() if hasattr(each, "names")}
+    items = {key: getattr(each, "feature", each) for key, each in features.items()}
+    names = {key: each.names for key, each in items.items() if hasattr(each, "names")}
     for table in dataset.with_format("arrow").iter(batch_size=200):
         for stored in table.to_pylist():
             row: Row = {}

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ffn_surgery.config import DataOptions
 from ffn_surgery.data.files import Row, file_rows, format_of, with_paths
 from ffn_surgery.data.media import kind_of_file
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.progress import log
 
 _SPLITS = {
     "train": ("train", "training"),
@@ -17,21 +19,24 @@ _SPLITS = {
 _NOT_DATA = "readme", "license", "licence", "notice", "sources", "dataset_info", "dataset_infos"
 
 
-def choose_split(available: list[str], wanted: str | None, source: str) -> str:
-    """The named split, under any of its usual names. By default `train`, or else the only one."""
-    if wanted is None and len(available) == 1:
+def choose_split(available: list[str], options: DataOptions) -> str:
+    """--split under any of its usual names, or else the command's usual split, or the only one."""
+    if options.split is None and len(available) == 1:
         return available[0]
-    wanted = wanted or "train"
-    synonyms = next((names for names in _SPLITS.values() if wanted.lower() in names), ())
-    for name in (wanted, *synonyms):
-        if name in available:
-            return name
+    wanted = [options.split] if options.split else options.usual_splits
+    for split in wanted:
+        synonyms = next((names for names in _SPLITS.values() if split.lower() in names), ())
+        if found := next((name for name in (split, *synonyms) if name in available), None):
+            if options.split is None:
+                log(f"Reading the split `{found}`; --split chooses another.")
+            return found
     raise SurgeryError(
-        f"{source} has no split `{wanted}`.", f"Give --split with one of: {', '.join(available)}."
+        f"{options.data} has no split `{wanted[0]}`.",
+        f"Give --split with one of: {', '.join(available)}.",
     )
 
 
-def files_of_split(folder: Path, split: str | None, media: bool) -> list[Path]:
+def files_of_split(folder: Path, options: DataOptions, media: bool) -> list[Path]:
     """The folder's data files. Their names, or those of their folders, may divide them."""
     files = [path for path in _walk(folder) if format_of(path) or (media and _is_media(path))]
     files = [path for path in files if path.stem.lower() not in _NOT_DATA]
@@ -44,12 +49,12 @@ def files_of_split(folder: Path, split: str | None, media: bool) -> list[Path]:
         return None if by_class else _split_in(parts[:-1] if _is_media(path) else parts)
 
     splits = {path: split_of(path) for path in files}
-    available = [name for name in _SPLITS if name in splits.values()]
-    if not available:
-        choose_split(["train"], split, str(folder))
+    # A metadata file above the splits describes them all. Other files train, if none say they do.
+    if "train" not in splits.values():
+        splits |= {path: "train" for path in files if not splits[path] and not _is_metadata(path)}
+    if not (available := [name for name in _SPLITS if name in splits.values()]):
         return files
-    chosen = choose_split(available, split, str(folder))
-    # A metadata file above the splits describes them all.
+    chosen = choose_split(available, options)
     return [p for p in files if splits[p] == chosen or (not splits[p] and _is_metadata(p))]
 
 

@@ -1,5 +1,6 @@
 """Rows from a file, a folder or a hub dataset. Nothing is held in memory but the first few."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -22,6 +23,7 @@ from ffn_surgery.data.files import (
 )
 from ffn_surgery.data.folders import choose_split, files_of_split, media_rows
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.progress import log
 
 _ROWS_TO_JUDGE_BY = 200
 
@@ -54,7 +56,7 @@ def open_table(options: DataOptions, media: bool = False) -> Table:
     if path.is_file():
         rows, lines = _files([path], media)
     elif path.is_dir() and not _is_for_datasets(path, options):
-        files = files_of_split(path, options.split, media)
+        files = files_of_split(path, options, media)
         if not files:
             wanted = "images, audio or data files" if media else "text"
             raise SurgeryError(f"{source} holds no {wanted}.", ACCEPTED)
@@ -81,14 +83,16 @@ def _is_for_datasets(folder: Path, options: DataOptions) -> bool:
 
 
 def _files(files: list[Path], media: bool) -> tuple[Iterator[Row], bool]:
-    tables = [path for path in files if format_of(path) != "text"]
-    # Text files that lie beside tables are notes on them.
-    rows = (
-        with_paths(row, path.parent) if media else row
-        for path in tables or files
-        for row in file_rows(path)
-    )
-    return rows, not tables
+    """Those of the format that holds the most. The others are notes or settings."""
+    sizes: Counter[str | None] = Counter()
+    for path in files:
+        sizes[format_of(path)] += path.stat().st_size
+    kind = max(sizes, key=sizes.__getitem__)
+    kept = [p for p in files if format_of(p) == kind and (p.stat().st_size or not sizes[kind])]
+    if len(kept) < len(files):
+        log(f"Reading the {len(kept)} {kind} files, and not the {len(files) - len(kept)} others.")
+    rows = (with_paths(row, p.parent) if media else row for p in kept for row in file_rows(p))
+    return rows, kind == "text"
 
 
 def _dataset(source: str, options: DataOptions) -> tuple[Iterator[Row], bool]:
@@ -102,7 +106,7 @@ def _dataset(source: str, options: DataOptions) -> tuple[Iterator[Row], bool]:
         else:
             dataset = datasets.load_dataset(location, options.data_config, streaming=True)
     if isinstance(dataset, dict):
-        dataset = dataset[choose_split(list(dataset), options.split, source)]
+        dataset = dataset[choose_split(list(dataset), options)]
     lines = dataset.info.builder_name == "text"
     if not path.exists() and not lines and options.shuffles_shards:
         dataset = dataset.shuffle(seed=options.seed, buffer_size=1)

@@ -87,7 +87,8 @@ def _show_report(console: Console, report: Report) -> None:
 def _show_evaluation(console: Console, result: Evaluation) -> None:
     labelled = f", {result.labelled:,} with labels" if result.labelled else ""
     console.print(
-        f"{result.task.capitalize()}, on {result.tokens:,} tokens in {result.examples:,} examples{labelled} ({result.data}):"
+        f"{result.task.capitalize()}, on {result.tokens:,} tokens in "
+        f"{result.examples:,} examples{labelled} ({result.data}):"
     )
     paired = "original_parameters" in result.metrics
     table = _table("", "original", "converted", "change") if paired else _table("", "model")

@@ -23,7 +23,11 @@ _CLASSIFIERS = [f"{kind}Classification" for kind in ("Sequence", "Image", "Audio
 def choose_task(subject: Subject, options: DataOptions) -> Task:
     kind = task_class(subject)
     if options.language and kind is not Whisper:
-        raise SurgeryError("--language is for Whisper alone.", "Leave it out.")
+        writes = issubclass(kind, Seq2Seq) and hasattr(subject.preprocessors.tokenizer, "tgt_lang")
+        if not writes:
+            raise SurgeryError(
+                "--language is for Whisper and multilingual translation models.", "Leave it out."
+            )
     return kind(subject, options)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.data.selection import Drawn
+from ffn_surgery.errors import explained
 from ffn_surgery.tasks.examples import Example
 
 
@@ -28,11 +29,12 @@ class Drawing:
             if identity in self.used:
                 continue
             self.used.add(identity)
-            try:
-                encoded = self.encode(row)
-            except Unusable as reason:
-                self.skipped[str(reason)] += 1
-                continue
+            with explained("Cannot encode a row", "Check that the data is of the model's kind."):
+                try:
+                    encoded = self.encode(row)
+                except Unusable as reason:
+                    self.skipped[str(reason)] += 1
+                    continue
             self.truncated += any(example.truncated for example in encoded)
             tokens -= sum(example.tokens for example in encoded)
             examples += encoded

@@ -84,7 +84,7 @@ class Embedding(_Vectors):
         ids = self.tokenizer(self.prefix()).input_ids
         return len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
 
-    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+    def predict(self, model: Any, batch: Batch) -> Tensor:
         # sentence-transformers runs the model without any head that it was saved with.
         tokens = batch.run(model.base_model)[0].float()
         return _unit(self.head(tokens, min(self._unpooled, tokens.shape[1] - 1)))

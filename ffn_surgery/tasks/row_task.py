@@ -79,7 +79,8 @@ class RowTask(Task):
             train = self._with_labels(train, layout.target)
         if demand.is_test and len(drawing.used) < selection.rows_seen:
             log(
-                f"Measuring on {len(drawing.used):,} of {selection.rows_seen:,} rows; --tokens sets that."
+                f"Measuring on {len(drawing.used):,} of {selection.rows_seen:,} rows; "
+                "--tokens sets that."
             )
 
         def prepare(model: Any, team: Team) -> Corpus:
@@ -88,7 +89,8 @@ class RowTask(Task):
             }
             parts = [train, held_out]
             if not layout.tensors:
-                parts = [self.complete(part, model, team) for part in parts]
+                with explained("The original cannot write targets", "Give --target-column."):
+                    parts = [self.complete(part, model, team) for part in parts]
                 parts[0] = parts[0] if demand.is_test else self.for_fitting(parts[0])
             fitted, kept = (
                 batches(part, self.batch_tokens(), constants, options.seed) for part in parts

@@ -1,14 +1,16 @@
 """Encoder-decoder models that write text, from text, an image or audio."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ffn_surgery.data.files import Row
+from ffn_surgery.errors import SurgeryError
 from ffn_surgery.progress import progress
 from ffn_surgery.tasks.batch import Batch
 from ffn_surgery.tasks.examples import DECODER_IDS, Example, alike, joined_inputs
@@ -28,8 +30,26 @@ class Seq2Seq(RowTask, TokenTask):
     """The decoder is fed each row's target. A row without one gets the original's own output."""
 
     name = "text generation from an input"
-    target_names: Sequence[str] = ("target", "summary", "highlights", "output", "caption")
+    target_names: ClassVar[Sequence[str]] = ("target", "summary", "highlights", "output", "caption")
     reads_target = True
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """One for many languages, such as NLLB's, must be told which to write."""
+        tokenizer = self.subject.preprocessors.tokenizer
+        if not hasattr(tokenizer, "tgt_lang"):
+            return tokenizer
+        # The tokenizer that is saved stays as it was.
+        tokenizer = copy.deepcopy(tokenizer)
+        language = self.options.language or tokenizer.tgt_lang
+        codes = getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_vocab()
+        if language not in codes and f"__{language}__" not in codes:
+            raise SurgeryError(
+                f"This model writes many languages, and `{language or ''}` is not one of them.",
+                "Give --language its code for the target's, such as `deu_Latn`, `de_DE` or `de`.",
+            )
+        tokenizer.tgt_lang = language
+        return tokenizer
 
     @cached_property
     def target_length(self) -> int:
@@ -132,11 +152,9 @@ class Seq2Seq(RowTask, TokenTask):
             if t is not None
         )
         fed = torch.cat([torch.tensor([start]), targets[:-1]])
-        if hasattr(self.tokenizer, "lang_code_to_id") and hasattr(
-            model, "prepare_decoder_input_ids_from_labels"
-        ):
-            # mBART starts from the language's token, which it finds at the end of the targets.
-            fed = model.prepare_decoder_input_ids_from_labels(targets[None])[0]
+        if hasattr(self.tokenizer, "tgt_lang"):
+            # These start from their last token: the end of text, or the language.
+            fed = targets.roll(1)
         return fed, targets, torch.ones_like(targets, dtype=torch.bool)
 
     def write(self, model: Any, inputs: dict[str, Any], **settings: Any) -> list[str]:
@@ -149,6 +167,13 @@ class Seq2Seq(RowTask, TokenTask):
         longest = min(_LONGEST_WRITTEN, self.target_length - 5)
         if not self.media:
             longest = min(longest, 2 * source["input_ids"].shape[1] + 16)
+        if hasattr(self.tokenizer, "tgt_lang"):
+            first, *rest = self.tokenizer(text_target="").input_ids
+            # The language's token leads the target, except in the first mBART, where it ends it.
+            leads = first != self.tokenizer.eos_token_id
+            settings |= (
+                {"forced_bos_token_id": first} if leads else {"decoder_start_token_id": rest[-1]}
+            )
         ids = model.generate(
             **source,
             do_sample=False,

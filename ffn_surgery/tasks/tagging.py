@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ffn_surgery.data.columns import Columns
 from ffn_surgery.data.documents import EMPTY
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.media import Unusable
@@ -26,6 +27,10 @@ class Tagging(RowTask):
     name = "token classification"
     loss = CLASS_KL
     target_names = "ner_tags", "tags", "labels", "label"
+
+    def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
+        words = None if self.options.text_column else columns.find("tokens", "words")
+        return (words,) if words else super().text_columns(columns, taken)
 
     def encode(self, row: Row, layout: Layout) -> list[Example]:
         words = row.get(layout.texts[0]) if layout.texts else None
