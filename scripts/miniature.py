@@ -52,8 +52,8 @@ _AT_MOST = {
     "num_frames": 4,
 }
 _FIXED = {
-    r"(^|_)(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|dff|d_inner|dim_feedforward|mlp_dim)$": 128,
-    r"(^|_)(hidden_size|d_model|n_embd|emb_dim|embed_dim|embedding_size|word_embed_proj_dim)$|^dim$": 32,
+    r"(^|_)(intermediate_size|(ffn|mlp)_dim|ffn_hidden_size|d_?ff|d_inner|dim_feedforward)$": 128,
+    r"(^|_)((hidden|embedding)_size|d_model|n_embd|(emb|embed|embed_proj)_dim)$|^dim$": 32,
     r"(^|_)(heads|n_head)$": 4,
     r"^(head_dim|d_kv|d_head|kv_channels)$": 8,
     r"^rotary_dim$": 4,
@@ -74,7 +74,7 @@ def model_class(model_type: str) -> Any:
 
 
 def miniature(model_type: str, class_: Any = None, **overrides: Any) -> PreTrainedModel:
-    """The first way of shrinking the default config that runs. It raises the first failure."""
+    """The first shrunken config that runs all its towers. It raises the first failure."""
     overrides = _INCOMPLETE.get(model_type, {}) | overrides
     class_, faults, partial = class_ or model_class(model_type), [], []
     for fields in _shrunken(transformers.AutoConfig.for_model(model_type, **overrides).to_dict()):

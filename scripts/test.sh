@@ -6,4 +6,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest "$@"
+# Tiny models gain more from processes than from threads.
+OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 "$@"

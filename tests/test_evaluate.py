@@ -131,7 +131,13 @@ def test_a_data_sets_own_class_names_outrank_its_numbers():
     config = transformers.BertConfig(id2label={0: "contradiction", 1: "entailment"})
     label = ClassIndex(0)
     label.name = "Entailment"
-    assert [class_index(value, config) for value in (label, 0, "1.0", -1)] == [1, 0, 1, None]
+    assert [class_index(value, config) for value in (label, 0, "1.0", -1, "NA")] == [
+        1,
+        0,
+        1,
+        None,
+        None,
+    ]
 
 
 def test_scores_may_have_a_decimal_comma_unless_it_is_ambiguous():

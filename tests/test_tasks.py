@@ -155,10 +155,10 @@ def test_a_multilingual_model_is_told_which_language_to_write(tmp_path, out):
 
 def test_skipped_and_truncated_rows_are_counted(tmp_path, out):
     source, _ = kinds.checkpoint("sentiment", tmp_path)
-    texts = [*kinds.short_texts(150), " ".join(tiny.sentences(20)), ""]
+    texts = [*kinds.short_texts(150), " ".join(tiny.sentences(20)), "", " ", ""]
     data = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])
     (stage,) = ffn_surgery.convert(source, out, data=data, **QUICK | {"tokens": 9999}).stages
-    assert (stage.skipped_rows, stage.truncated_rows) == ({"it is empty": 1}, 1)
+    assert (stage.skipped_rows, stage.truncated_rows) == ({"it is empty": 3}, 1)
 
 
 def test_rows_held_out_are_the_same_whatever_the_budget_and_never_fitted(tmp_path):

@@ -1,9 +1,10 @@
 """Encode just enough of a selection of rows to fill a budget of tokens."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ffn_surgery.data.documents import EMPTY
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.data.selection import Drawn
@@ -19,6 +20,14 @@ class Drawing:
     skipped: Counter[str] = field(default_factory=Counter)
     truncated: int = 0
     used: set[bytes] = field(default_factory=set)
+
+    def without_blanks(self, rows: Iterable[Row], columns: Sequence[str]) -> Iterator[Row]:
+        """Dropped before the sample is drawn, so that they cannot change it."""
+        for row in rows:
+            if all(str(row.get(column) or "").strip() for column in columns):
+                yield row
+            else:
+                self.skipped[EMPTY] += 1
 
     def take(self, candidates: Iterable[Drawn], tokens: float) -> list[Example]:
         """No row is taken twice, in this call or across calls."""

@@ -44,7 +44,8 @@ class _Vectors(RowTask):
         return [replace(side, encoding=pair) for side in sides]
 
     def label(self, example: Example) -> Any:
-        return (example.encoding, number(example.reference)) if example.encoding else None
+        score = number(example.reference) if example.encoding else None
+        return None if score is None else (example.encoding, score)
 
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
         pairs = defaultdict(list)

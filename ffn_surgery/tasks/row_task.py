@@ -64,14 +64,16 @@ class RowTask(Task):
             raise self._no_data()
         table = open_table(options, media=bool(self.media))
         layout = self._layout(table.columns)
-        probe = self.subject.probe
-        least = 1 + inputs.example_of(probe, probe.inputs).tokens // 3 * bool(
-            layout.media or layout.tensors
-        )
-        selection = select_rows(
-            table.rows, layout.inputs, options, demand.purpose, demand.held_out_tokens, least
-        )
         drawing = Drawing(lambda row: self._encoded(row, layout))
+        rows = drawing.without_blanks(table.rows, () if layout.media else layout.texts)
+        selection = select_rows(
+            rows,
+            layout.inputs,
+            options,
+            demand.purpose,
+            demand.held_out_tokens,
+            self._least_tokens(layout),
+        )
         held_out = drawing.take(selection.reserve, demand.held_out_tokens)
         train = self._train(drawing, selection, layout, demand)
         self._require_enough(train, held_out, drawing, demand)
@@ -174,6 +176,12 @@ class RowTask(Task):
         # Where the model reads no text, the text column can only be the transcript or caption.
         return Layout((), media, columns.choose(options.text_column, "--text-column") or target)
 
+    def _least_tokens(self, layout: Layout) -> int:
+        """A safe guess at what a row gives besides its text."""
+        probe = self.subject.probe
+        typical = inputs.example_of(probe, probe.inputs).tokens
+        return 1 + typical // 3 if layout.media or layout.tensors else 1
+
     def _encoded(self, row: Row, layout: Layout) -> list[Example]:
         if layout.tensors:
             example = inputs.tensor_example(self.subject.probe, row, layout.tensors)
@@ -238,7 +246,7 @@ class RowTask(Task):
         try:
             return [
                 replace(each, label=self.label(each))
-                if str(each.reference).strip() not in ("None", "")
+                if each.reference is not None and str(each.reference).strip()
                 else each
                 for each in examples
             ]
