@@ -116,6 +116,9 @@ def _random(class_: Any, config: Any) -> PreTrainedModel:
             weight.nan_to_num_(0, 0, 0).add_(
                 torch.randn_like(weight) * (0.05 if weight.ndim < 3 else 0.01)
             )
+        # A depth head ends in one channel and a ReLU, which must not be dead.
+        if weight.shape == (1,):
+            weight.add_(3)
     return model
 
 
@@ -140,8 +143,8 @@ def _shrink(fields: dict[str, Any], divisor: int | None, shallow: bool) -> dict[
         return value // (divisor or 8) if scaled and value % (divisor or 8) == 0 else value
 
     def shrink(name: str, value: Any) -> Any:
-        if name == "head_dim" and value is None and divisor is None:
-            return 8
+        if value is None and divisor is None and name in ("head_dim", "num_key_value_heads"):
+            return width(name, 1000)
         if name == "per_layer_config" and shallow:
             return None
         if value is None:

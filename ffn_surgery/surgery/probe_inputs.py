@@ -218,9 +218,24 @@ class _Maker:
         if (ids := inputs.get("input_ids")) is not None:
             made["attention_mask"] = torch.ones_like(ids)
             made["bbox"] = torch.tensor([1, 1, 2, 2]).repeat(*ids.shape, 1)
+            # Kosmos-2 marks where the image goes with a mask, not with a token.
+            if "image_embeds_position_mask" in self.accepted:
+                slots = self.setting("latent_query_num", default=1)
+                made["input_ids"] = ids = torch.cat([ids[:, :1].repeat(1, slots), ids], 1)
+                made["attention_mask"] = torch.ones_like(ids)
+                made["image_embeds_position_mask"] = (torch.arange(ids.shape[1]) < slots)[
+                    None
+                ].long()
             made["qformer_input_ids"] = self.ids()
             made["visual_feats"] = self.noise(1, 8, self.setting("visual_feat_dim", default=8))
             made["visual_pos"] = self.noise(1, 8, self.setting("visual_pos_dim", default=4))
+        if (series := inputs.get("past_values")) is not None:
+            made |= {
+                "past_values_padding": torch.zeros_like(series).long(),
+                "freq": torch.zeros(1, 1).long(),
+            }
+        if (pixels := inputs.get("pixel_values")) is not None:
+            made["prompt_pixel_values"] = made["prompt_masks"] = pixels
         if "grid_thw" in inputs or "image_grid_thw" in inputs:
             made["merge_sizes"] = made["image_merge_sizes"] = torch.ones(1).long()
         return {name: value for name, value in made.items() if name in self.accepted}

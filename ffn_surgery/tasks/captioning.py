@@ -11,7 +11,8 @@ from ffn_surgery.errors import explained
 from ffn_surgery.progress import progress
 from ffn_surgery.tasks.batch import NO_TARGET
 from ffn_surgery.tasks.examples import Example
-from ffn_surgery.tasks.inputs import Layout, decoded_media, example_of
+from ffn_surgery.tasks.inputs import decoded_media, example_of
+from ffn_surgery.tasks.layout import Layout
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.task import TokenTask
 from ffn_surgery.team import Team

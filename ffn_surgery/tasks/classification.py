@@ -12,8 +12,9 @@ from ffn_surgery.errors import SurgeryError
 from ffn_surgery.tasks.batch import Batch
 from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.labels import class_index, number
+from ffn_surgery.tasks.layout import PAIR_NAMES
 from ffn_surgery.tasks.losses import CLASS_KL, SQUARED_ERROR
-from ffn_surgery.tasks.row_task import PAIR_NAMES, RowTask
+from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistic, Statistics, mean, ratio, spearman, table, total
 from ffn_surgery.tasks.task import labelled
 

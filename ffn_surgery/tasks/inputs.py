@@ -1,56 +1,22 @@
 """Turn the cells of a row into a model's inputs: text, images, audio, or ready-made tensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ffn_surgery.data.columns import Columns, is_chat, text_of
+from ffn_surgery.data.columns import is_chat, text_of
 from ffn_surgery.data.documents import EMPTY
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.media import Unusable, decode_audio, decode_image, is_media
-from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.errors import explained
 from ffn_surgery.tasks.examples import DECODER_IDS, Example
+from ffn_surgery.tasks.layout import Layout, needed_tensors, tensors_needed
 from ffn_surgery.tasks.task import Probe, Subject
 
-_MEDIA_ARGUMENTS = {
-    "image": ("pixel_values", "flattened_patches"),
-    "audio": ("input_features", "input_values"),
-}
 # Attention over frames is quadratic, and Whisper takes no more.
 _LONGEST_CLIP_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Which columns hold what. `media` maps `image` or `audio` to a column."""
-
-    texts: tuple[str, ...] = ()
-    media: Mapping[str, str] = field(default_factory=dict)
-    target: str | None = None
-    tensors: tuple[str, ...] = ()
-
-    @property
-    def inputs(self) -> list[str]:
-        return [*self.texts, *self.media.values(), *self.tensors]
-
-
-def media_kinds(probe: Probe) -> list[str]:
-    return [kind for kind, names in _MEDIA_ARGUMENTS.items() if probe.inputs.keys() & {*names}]
-
-
-def needed_tensors(probe: Probe) -> list[str]:
-    tensors = [name for name, value in probe.inputs.items() if isinstance(value, Tensor)]
-    return [name for name in tensors if not name.endswith("attention_mask")]
-
-
-def tensor_columns(probe: Probe, columns: Columns) -> tuple[str, ...]:
-    """The columns that are named for the model's arguments, if they give all that it needs."""
-    arrays = columns.holding(lambda value: isinstance(value, list))
-    named = [name for name in arrays if name in probe.accepted and "label" not in name]
-    return tuple(named) if {*needed_tensors(probe)} <= {*named} else ()
 
 
 def tensor_example(probe: Probe, row: Row, names: tuple[str, ...]) -> Example:
@@ -154,11 +120,3 @@ def require_complete(probe: Probe, example: Example) -> None:
         raise tensors_needed(
             probe, f"This model needs `{lacking[0]}`, which the data does not give."
         )
-
-
-def tensors_needed(probe: Probe, cause: str) -> SurgeryError:
-    return SurgeryError(
-        cause,
-        "Give --data a Parquet or JSON Lines file of its inputs as arrays, in columns named "
-        f"{', '.join(needed_tensors(probe))}.",
-    )

@@ -10,8 +10,8 @@ from ffn_surgery.data.files import Row
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.tasks.examples import Example
-from ffn_surgery.tasks.inputs import Layout
-from ffn_surgery.tasks.row_task import PAIR_NAMES, RowTask
+from ffn_surgery.tasks.layout import PAIR_NAMES, Layout
+from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.task import TokenTask
 
 _HIDDEN_SHARE = 0.15

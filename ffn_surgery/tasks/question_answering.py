@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from ffn_surgery.data.columns import Columns
 from ffn_surgery.tasks.batch import Batch
 from ffn_surgery.tasks.examples import Example
+from ffn_surgery.tasks.layout import PAIR_NAMES
 from ffn_surgery.tasks.losses import CLASS_KL
-from ffn_surgery.tasks.row_task import PAIR_NAMES, RowTask
+from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistics, mean
 from ffn_surgery.tasks.task import labelled
 

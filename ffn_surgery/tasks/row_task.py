@@ -9,7 +9,6 @@ import torch
 
 from ffn_surgery.data.columns import LABEL_NAMES, Columns, is_chat
 from ffn_surgery.data.files import Row
-from ffn_surgery.data.media import require_libraries
 from ffn_surgery.data.selection import Selection, select_rows
 from ffn_surgery.data.sources import open_table, public_name
 from ffn_surgery.errors import SurgeryError, explained
@@ -18,26 +17,10 @@ from ffn_surgery.tasks import inputs
 from ffn_surgery.tasks.batch import Corpus, Demand
 from ffn_surgery.tasks.drawing import Drawing
 from ffn_surgery.tasks.examples import Example, batches
-from ffn_surgery.tasks.inputs import Layout
+from ffn_surgery.tasks.layout import Layout, data_needed, find_layout, media_kinds
 from ffn_surgery.tasks.long_rows import long_clips, long_texts
 from ffn_surgery.tasks.task import Prepare, Task
 from ffn_surgery.team import Team
-
-PAIR_NAMES = (
-    ("sentence1", "sentence2"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("text", "text_pair"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-    ("anchor", "positive"),
-    *(
-        (first, second)
-        for first in ("query", "question")
-        for second in ("passage", "document", "context", "sentence", "text")
-    ),
-)
-_EXAMPLE_DATA = {"image": "photos/", "audio": "clips/", "text": "rows.csv --text-column text"}
 
 
 class RowTask(Task):
@@ -51,7 +34,7 @@ class RowTask(Task):
 
     @cached_property
     def media(self) -> list[str]:
-        return inputs.media_kinds(self.subject.probe)
+        return media_kinds(self.subject.probe)
 
     @cached_property
     def length(self) -> int:
@@ -61,9 +44,11 @@ class RowTask(Task):
     def read(self, demand: Demand) -> Prepare:
         options = self.options
         if not options.data:
-            raise self._no_data()
+            raise data_needed(self.subject.probe, self.name)
         table = open_table(options, media=bool(self.media))
-        layout = self._layout(table.columns)
+        layout = find_layout(
+            table.columns, self.subject.probe, options, self.target_names, self.text_columns
+        )
         drawing = Drawing(lambda row: self._encoded(row, layout))
         rows = drawing.without_blanks(table.rows, () if layout.media else layout.texts)
         selection = select_rows(
@@ -77,7 +62,7 @@ class RowTask(Task):
         held_out = drawing.take(selection.reserve, demand.held_out_tokens)
         train = self._train(drawing, selection, layout, demand)
         self._require_enough(train, held_out, drawing, demand)
-        if demand.is_test and layout.target:
+        if demand.is_test and layout.target and not (layout.tensors and self.reads_target):
             train = self._with_labels(train, layout.target)
         if demand.is_test and len(drawing.used) < selection.rows_seen:
             log(
@@ -159,23 +144,6 @@ class RowTask(Task):
         """Add whatever helps a fit, and would only blur a measurement."""
         return examples
 
-    def _layout(self, columns: Columns) -> Layout:
-        options, probe = self.options, self.subject.probe
-        target = columns.choose(options.target_column, "--target-column", self.target_names)
-        if not options.text_column and (tensors := inputs.tensor_columns(probe, columns)):
-            return Layout(tensors=tensors, target=None if self.reads_target else target)
-        if not self.media and "input_ids" not in probe.inputs:
-            raise inputs.tensors_needed(probe, "This model reads neither text, images nor audio.")
-        for kind in self.media:
-            require_libraries(kind)
-        media = {kind: columns.media(kind) for kind in self.media}
-        if "input_ids" in probe.inputs:
-            if target and target == columns.find(options.text_column or ""):
-                target = None
-            return Layout(self.text_columns(columns, [target, *media.values()]), media, target)
-        # Where the model reads no text, the text column can only be the transcript or caption.
-        return Layout((), media, columns.choose(options.text_column, "--text-column") or target)
-
     def _least_tokens(self, layout: Layout) -> int:
         """A safe guess at what a row gives besides its text."""
         probe = self.subject.probe
@@ -255,10 +223,3 @@ class RowTask(Task):
                 raise
             log(f"Column `{column}` is not used as labels. {error.cause} {error.cure}")
             return examples
-
-    def _no_data(self) -> SurgeryError:
-        cause = f"Only a causal language model can write its own data; this one is for {self.name}."
-        if not self.media and "input_ids" not in self.subject.probe.inputs:
-            return inputs.tensors_needed(self.subject.probe, cause)
-        example = _EXAMPLE_DATA[[*self.media, "text"][0]]
-        return SurgeryError(cause, f"Give inputs like those it will meet: `--data {example}`.")

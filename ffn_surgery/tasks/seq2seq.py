@@ -14,7 +14,7 @@ from ffn_surgery.errors import SurgeryError
 from ffn_surgery.progress import progress
 from ffn_surgery.tasks.batch import Batch
 from ffn_surgery.tasks.examples import DECODER_IDS, Example, alike, joined_inputs
-from ffn_surgery.tasks.inputs import Layout
+from ffn_surgery.tasks.layout import Layout
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistic, Statistics, table
 from ffn_surgery.tasks.task import TokenTask, labelled

@@ -15,8 +15,9 @@ from ffn_surgery.errors import SurgeryError
 from ffn_surgery.tasks.batch import Batch
 from ffn_surgery.tasks.classification import micro_f1
 from ffn_surgery.tasks.examples import Example
-from ffn_surgery.tasks.inputs import Layout, example_of, text_inputs
+from ffn_surgery.tasks.inputs import example_of, text_inputs
 from ffn_surgery.tasks.labels import class_index
+from ffn_surgery.tasks.layout import Layout
 from ffn_surgery.tasks.losses import CLASS_KL
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistics, ratio
