@@ -1,5 +1,8 @@
 """Where the work runs, and how weights are rounded for storage."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import nn
 
@@ -12,6 +15,16 @@ def choose_device(name: str | None) -> torch.device:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device, dtype=torch.float64).item()
     return device
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Saturated gates give numbers under 1e-38, on which a CPU is many times slower."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @torch.no_grad()

@@ -34,7 +34,7 @@ from ffn_surgery.surgery.site import Plan
 
 CONVERTS, ALREADY_GATED, UNSUPPORTED = "Converts", "Already gated", "Not supported"
 NO_MLP, PART = "Has no MLP", "Is only a part of another type"
-_SECONDS_EACH, _BYTES_EACH = 40, 6 << 30
+_SECONDS_EACH, _BYTES_EACH = 20, 6 << 30
 _LARGEST_ERROR_SHARE = 0.7
 
 

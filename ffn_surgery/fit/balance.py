@@ -9,6 +9,15 @@ _ROWS_PER_UNIT = 12
 _STRAY = 0.4
 
 
+def thinned(rows: Rows, count: float, generator: torch.Generator) -> Rows:
+    """At most about `count` rows. Heavy ones stay, and light ones stand in for those that go."""
+    if len(rows) <= count:
+        return rows
+    chance = (count * rows.weights / rows.weights.sum()).clamp(max=1)
+    kept = torch.rand(len(rows), generator=generator).to(chance) < chance
+    return Rows(rows.inputs[kept], rows.targets[kept], rows.weights[kept] / chance[kept])
+
+
 def balanced(mlp: MLP, rows: Rows, most_rows: int, generator: torch.Generator) -> Rows:
     """Rows of about equal weight, so that a uniform draw from them favours what matters.
 

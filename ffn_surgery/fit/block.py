@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ffn_surgery.fit.balance import balanced
+from ffn_surgery.fit.balance import balanced, thinned
 from ffn_surgery.fit.inherit import inherit
 from ffn_surgery.fit.problem import CHUNK_ROWS, MLP, Rows, metric_root, relative_error
 from ffn_surgery.fit.refine import refine
 from ffn_surgery.fit.select import select
-from ffn_surgery.fit.solve import ONE_JOB, OPEN_ENDED, NormalEquations
+from ffn_surgery.fit.solve import OPEN_ENDED, Caution, NormalEquations
 from ffn_surgery.modeling_swiglu import SwiGLU
 from ffn_surgery.progress import Advance
 
@@ -35,16 +35,18 @@ def fit_block(
     epochs: float,
     generator: torch.Generator,
     advance: Advance = lambda share: None,
+    caution: Caution = OPEN_ENDED,
     budget: int = 0,
 ) -> Fitted:
     """`metric` is (d, d) and says which output errors matter. `advance` sums to 1.
 
-    A model with one job has a `budget`, the tokens that it read. Its rows are balanced up to that.
+    Given a `budget`, the tokens that were read, the rows are first balanced up to that many.
     """
     # Neighbouring rows are alike, so the validation rows are one run, not a random draw.
     split = len(rows) - max(1, min(CHUNK_ROWS, int(len(rows) * _VALIDATION_SHARE)))
     train, validation = rows[:split], rows[split:]
     if budget:
+        train = thinned(train, caution.most_rows_per_unit * len(mlp.first), generator)
         train = balanced(mlp, train, budget, generator)
     root = metric_root(metric)
     features, hidden = mlp.second.shape
@@ -54,9 +56,7 @@ def fit_block(
     solve_rows = _SOLVE_ROWS_PER_UNIT * hidden * (2 if budget else 1)
     sample = train.sample(max(2 * CHUNK_ROWS, solve_rows), generator)
     units = inherit(mlp, sample[: max(CHUNK_ROWS, 4 * features)])
-    equations = NormalEquations.gather(
-        units, sample, mlp.second, down_bias, ONE_JOB if budget else OPEN_ENDED
-    )
+    equations = NormalEquations.gather(units, sample, mlp.second, down_bias, caution)
     kept = select(equations, root, width)
     down_weight, down_offset = equations.solve(kept)
 

@@ -23,11 +23,15 @@ class Caution:
 
     prior_rows: int
     unseen_activity: float
+    # Beyond this many rows a unit, light rows are thinned out.
+    most_rows_per_unit: float = float("inf")
 
 
 # A language model meets text unlike any sample. A model with one job is calibrated on that job.
 OPEN_ENDED = Caution(prior_rows=500, unseen_activity=0.2)
 ONE_JOB = Caution(prior_rows=100, unseen_activity=0.0)
+# A few hundred pictures show few of the things that a model knows, in patches that are much alike.
+PICTURES = Caution(prior_rows=100, unseen_activity=0.05, most_rows_per_unit=15)
 
 
 def ridge_for(gram: Tensor, share: float) -> float:

@@ -7,8 +7,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ffn_surgery.fit.block import fit_block
+from ffn_surgery.fit.solve import ONE_JOB, OPEN_ENDED, PICTURES
 from ffn_surgery.modeling_swiglu import graft
-from ffn_surgery.precision import round_to
+from ffn_surgery.precision import flushing_denormals, round_to
 from ffn_surgery.progress import log, progress
 from ffn_surgery.surgery.patching import sharing_weights
 from ffn_surgery.surgery.replay import Replay, can_skip_finished
@@ -23,6 +24,7 @@ from ffn_surgery.tasks.task import Task
 _CAPTURE_COST = 1.7
 
 
+@flushing_denormals()
 def distil(
     original: PreTrainedModel,
     task: Task,
@@ -57,7 +59,7 @@ def distil(
                     site,
                     mlp,
                     measured[site],
-                    task.even,
+                    task,
                     lambda share: advance(share * _CAPTURE_COST),
                 )
             else:
@@ -76,6 +78,7 @@ def distil(
                 epochs,
                 generator,
                 lambda share: advance(share * epochs),
+                caution=OPEN_ENDED if task.even else PICTURES if task.reads_images else ONE_JOB,
                 budget=0 if task.even else count_tokens(batches),
             )
             del rows

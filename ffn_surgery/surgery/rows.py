@@ -11,6 +11,7 @@ from ffn_surgery.progress import Advance
 from ffn_surgery.surgery.replay import Replay
 from ffn_surgery.surgery.sensitivity import Sensitivity, with_floor
 from ffn_surgery.surgery.site import Site
+from ffn_surgery.tasks.task import Task
 
 # No row counts for more than this many typical rows, even if its stream is nearly constant.
 _HEAVIEST_ROW = 10
@@ -24,11 +25,11 @@ def corrective_rows(
     site: Site,
     mlp: MLP,
     sensitivity: Sensitivity,
-    even: bool,
+    task: Task,
     advance: Advance,
 ) -> Rows:
     """The student's inputs, and the outputs that would put it back on the teacher's stream."""
-    inputs, targets, weights = [], [], []
+    inputs, targets, spreads, importances = [], [], [], []
     captures = zip(
         teacher.batches, teacher.read(site), student.read(site, without_mlp=True), strict=True
     )
@@ -50,15 +51,20 @@ def corrective_rows(
         target[strayed] = mlp(x[strayed])
         inputs.append(x)
         targets.append(target)
-        weight = wanted.stream.var(1) if even else sensitivity.importance(index, count).to(x)
-        weights.append(weight[real])
+        spread = wanted.stream.var(1)
+        if task.reads_images:
+            # Vision transformers give a few patches huge norms, and not always the same ones.
+            spread = spread.maximum(have.stream.var(1))
+        spreads.append(spread[real])
+        importances.append(sensitivity.importance(index, count).to(x)[real])
         advance(1 / len(teacher.batches))
-    weight = torch.cat(weights)
-    if not even:
-        return Rows(_joined(inputs), _joined(targets), with_floor(weight))
     # Norms divide the stream by its spread, so an error matters less where that is large.
-    typical = weight.median().clamp(min=1e-12)
-    return Rows(_joined(inputs), _joined(targets), (typical / weight).clamp(max=_HEAVIEST_ROW))
+    spread = torch.cat(spreads)
+    weights = (spread.median().clamp(min=1e-12) / spread).clamp(max=_HEAVIEST_ROW)
+    if not task.even:
+        damping = weights.clamp(max=1) if task.reads_images else 1
+        weights = with_floor(torch.cat(importances)) * damping
+    return Rows(_joined(inputs), _joined(targets), weights)
 
 
 def seen_inputs(

@@ -73,6 +73,10 @@ class Task(ABC):
     def tokenizer(self) -> Any:
         return self.subject.preprocessors.tokenizer
 
+    @property
+    def reads_images(self) -> bool:
+        return "pixel_values" in self.subject.probe.inputs
+
     @abstractmethod
     def read(self, demand: Demand) -> Prepare:
         """Read the data, so that bad data is refused before any weights are loaded."""
