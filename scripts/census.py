@@ -33,7 +33,7 @@ from ffn_surgery.surgery.discover import GATED, NEVER_RAN
 from ffn_surgery.surgery.site import Plan
 
 CONVERTS, ALREADY_GATED, UNSUPPORTED = "Converts", "Already gated", "Not supported"
-NO_MLP, PART = "Has no MLP", "Is only a part of another type"
+NO_MLP, PART = "No MLP found", "Is only a part of another type"
 _SECONDS_EACH, _BYTES_EACH = 20, 6 << 30
 _LARGEST_ERROR_SHARE = 0.7
 
