@@ -34,4 +34,4 @@ def test_thinning_keeps_the_heavy_rows_and_the_total_weight(seed):
     result = thinned(rows, 4000, generator)
     assert len(result) < 4000
     assert (result.weights == 40).sum() == 400
-    assert result.weights.sum() == pytest.approx(rows.weights.sum(), rel=0.04)
+    assert result.weights.sum().item() == pytest.approx(rows.weights.sum().item(), rel=0.04)

@@ -36,6 +36,7 @@ def prepared(name, folder, **changes):
 @pytest.mark.parametrize("name", KINDS)
 def test_convert_recover_and_evaluate(name, tmp_path, out, capsys):
     source, options = kinds.checkpoint(name, tmp_path)
+    options |= {"batch_tokens": 256}
     report = ffn_surgery.convert(source, out, **options, **QUICK)
     assert KINDS[name].task in report.plan.task
     loss, converted = next(iter(report.stages[0].after.items()))
@@ -48,7 +49,6 @@ def test_convert_recover_and_evaluate(name, tmp_path, out, capsys):
         tokens=1500,
         held_out_tokens=300,
         evaluations=1,
-        batch_tokens=256,
     )
     stage = recovered.stages[-1]
     assert stage.before[loss] == pytest.approx(converted, rel=1e-2)
