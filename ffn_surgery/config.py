@@ -1,6 +1,5 @@
 """Every option, declared once. The flag, YAML key, help text and default all come from here."""
 
-import difflib
 import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -8,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.errors import SurgeryError, explained, unknown
 
 PathLike = str | os.PathLike[str]
 
@@ -206,6 +205,4 @@ def _mapping(node: object, path: PathLike) -> dict[str, Any]:
 
 
 def _unknown(name: str, known: list[str]) -> SurgeryError:
-    close = difflib.get_close_matches(name, known, n=1)
-    cure = f"Did you mean `{close[0]}`?" if close else "The command's --help lists its options."
-    return SurgeryError(f"There is no option `{name}`.", cure)
+    return unknown("option", name, known, "The command's --help lists its options.")

@@ -1,6 +1,7 @@
 """The one exception that users are meant to see."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -13,6 +14,13 @@ class SurgeryError(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.cure}"
+
+
+def unknown(kind: str, name: str, known: Iterable[str], otherwise: str) -> SurgeryError:
+    """The cure is the closest known name, or `otherwise` if none is close."""
+    close = difflib.get_close_matches(name, known, n=1)
+    cure = f"Did you mean `{close[0]}`?" if close else otherwise
+    return SurgeryError(f"There is no {kind} `{name}`.", cure)
 
 
 @contextmanager

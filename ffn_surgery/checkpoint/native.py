@@ -131,6 +131,7 @@ def as_native(
     if plan.format == CUSTOM:
         return model
     native = _empty(plan.format, model, plan.sites[0].width)
+    native_keys = native.state_dict().keys()
     state = dict(model.state_dict(keep_vars=True))
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
     for site in plan.sites:
@@ -140,7 +141,7 @@ def as_native(
             moved = [state.pop(f"{prefix}{old}.{kind}", None) for old in old_names]
             names: tuple[str, ...] = _FORMATS[plan.format].names
             # Older releases keep DINOv2's gate and up in one matrix.
-            if f"{parent}.weights_in.{kind}" in native.state_dict():
+            if f"{parent}.weights_in.{kind}" in native_keys:
                 names, moved = ("weights_in", "weights_out"), [torch.cat(moved[:2]), moved[2]]
             state |= {
                 f"{parent}.{n}.{kind}": t

@@ -16,7 +16,8 @@ from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.tasks.pooling import POOLING, SentenceHead
 
-_SETTINGS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+_LIMITS, _PROMPTS = "sentence_bert_config.json", "config_sentence_transformers.json"
+_SETTINGS = "modules.json", _LIMITS, _PROMPTS
 _PICKLES = "*.bin", "*.pt", "*.pth", "*.pkl"
 _OLD_MODE_NAMES = {
     "cls": "cls_token",
@@ -74,10 +75,7 @@ class SentenceModules:
             pooling = self._config(self.modules[0][1])
             old = [m for m in POOLING if pooling.get(f"pooling_mode_{_OLD_MODE_NAMES.get(m, m)}")]
             modes = pooling.get("pooling_mode") or old or ["mean"]
-            _, limits, prompts = (
-                {} if name == "modules.json" else self.source.read_json(name) or {}
-                for name in _SETTINGS
-            )
+            limits, prompts = (self.source.read_json(name) or {} for name in (_LIMITS, _PROMPTS))
             return SentenceHead(
                 [modes] if isinstance(modes, str) else modes,
                 [

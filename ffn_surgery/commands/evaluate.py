@@ -24,7 +24,7 @@ def run(options: EvaluateOptions) -> Evaluation:
         )
     converted = Converted.of(source) if source.is_converted else None
     original_loader = converted and converted.find_original(options.original)
-    loader = Loader(source)
+    loader = converted.loader if converted else Loader(source)
     task = loader.task(options)
     prepare = task.read(TEST_SET)
 

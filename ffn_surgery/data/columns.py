@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ffn_surgery.data.media import is_media
@@ -34,7 +35,7 @@ class Columns:
     head: Sequence[Mapping[str, Any]]
     source: str
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.head for name in row))
 
@@ -62,14 +63,12 @@ class Columns:
 
     def optional_text(self, given: str | None, taken: Iterable[str | None] = ()) -> str | None:
         """The column of input text. None if no column holds text."""
-        usual = [
-            "text",
-            *(name for name in _TEXT_NAMES if self.find(name) in self.holding(_is_text)),
-        ]
+        textual = self.holding(_is_text)
+        usual = ["text", *(name for name in _TEXT_NAMES if self.find(name) in textual)]
         if (found := self.choose(given, "--text-column", usual)) and found not in taken:
             return found
         taken = {*taken, *map(self.find, _NEVER_INPUT)}
-        candidates = [name for name in self.holding(_is_text) if name not in taken]
+        candidates = [name for name in textual if name not in taken]
         if len(candidates) > 1:
             raise self._no_single_text()
         return next(iter(candidates), None)

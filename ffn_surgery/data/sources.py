@@ -46,6 +46,10 @@ def public_name(source: str) -> str:
     return f"local {'folder' if Path(source).is_dir() else 'file'}" if is_local(source) else source
 
 
+def no_text(source: str) -> SurgeryError:
+    return SurgeryError(f"{source} holds no text.", "Give --data a source with text in it.")
+
+
 def open_table(options: DataOptions, media: bool = False) -> Table:
     """`media` says that images or audio are wanted, so that file names in cells are paths."""
     source = options.data or ""
@@ -66,7 +70,7 @@ def open_table(options: DataOptions, media: bool = False) -> Table:
         rows, lines = _dataset(source, options)
     head = list(islice(rows, _ROWS_TO_JUDGE_BY))
     if not head:
-        raise SurgeryError(f"{source} holds no text.", "Give --data a source with text in it.")
+        raise no_text(source)
     return Table(chain(head, rows), Columns(head, source), lines)
 
 

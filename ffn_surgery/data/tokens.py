@@ -15,8 +15,7 @@ from ffn_surgery.data.sample import (
     LARGEST_HELD_OUT_SHARE,
     Sample,
 )
-from ffn_surgery.data.sources import is_local
-from ffn_surgery.errors import SurgeryError
+from ffn_surgery.data.sources import is_local, no_text
 from ffn_surgery.progress import log
 
 Encode = Callable[[list[str]], list[list[int]]]
@@ -52,7 +51,7 @@ def read_tokens(
 
     encoded = _encode(pool, encode, wanted)
     if not encoded:
-        raise SurgeryError(f"{source} holds no text.", "Give --data a source with text in it.")
+        raise no_text(source)
     available = sum(map(len, encoded.values()))
     if available < wanted:
         held_out_tokens = min(held_out_tokens, int(available * LARGEST_HELD_OUT_SHARE))

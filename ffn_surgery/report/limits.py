@@ -1,10 +1,9 @@
 """--max and --min: limits on the metrics of an evaluation."""
 
-import difflib
 import re
 
 from ffn_surgery.config import EvaluateOptions
-from ffn_surgery.errors import SurgeryError
+from ffn_surgery.errors import unknown
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.schema import Metrics
 
@@ -13,9 +12,7 @@ def require_known(options: EvaluateOptions) -> None:
     """A slip in a name is caught before the long work."""
     for name in (*options.max, *options.min):
         if re.sub(r"^original_|_change$| at .*", "", name) not in METRICS:
-            close = difflib.get_close_matches(name, METRICS, n=1)
-            cure = f"Did you mean `{close[0]}`?" if close else f"They are: {', '.join(METRICS)}."
-            raise SurgeryError(f"There is no metric `{name}`.", cure)
+            raise unknown("metric", name, METRICS, f"They are: {', '.join(METRICS)}.")
 
 
 def missed(metrics: Metrics, options: EvaluateOptions) -> tuple[str, ...]:

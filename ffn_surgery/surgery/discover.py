@@ -71,7 +71,7 @@ class _Finder:
             raise _Unfit("its weights are tied to another module's")
         if len(self.trace.calls[pair[0]]) != len(self.trace.calls[pair[1]]):
             raise _Unfit("one of its linears also serves another part of the model")
-        activation = self._activation_slot(first, second, acting)
+        activation = self._activation_slot(first, acting)
         slot = self.modules[activation]
         bias, down_bias = (bias_of(module) is not None for module in pair)
         width = matched_width(features, hidden, bias, down_bias)
@@ -149,7 +149,7 @@ class _Finder:
             raise _Unfit("it is not at the width of the residual stream")
         return layer, routed
 
-    def _activation_slot(self, first: Step, second: Step, acting: list[Step]) -> str:
+    def _activation_slot(self, first: Step, acting: list[Step]) -> str:
         """The module that does all that happens between the linears, and nothing else.
 
         Failing that, one that does just the first linear and the activation, as ESM's does.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.fit.problem import MLP, Rows
+from ffn_surgery.fit.problem import CHUNK_ROWS, MLP, Rows
 from ffn_surgery.progress import Advance
 from ffn_surgery.surgery.replay import Replay
 from ffn_surgery.surgery.sensitivity import Sensitivity, with_floor
@@ -108,7 +108,7 @@ def own_rows(
             f"The data never reaches {site.first}.", "Give more data, or --exclude it."
         )
     _require_finite(site, x)
-    return Rows(x, torch.cat([mlp(chunk) for chunk in x.split(4096)]), weights)
+    return Rows(x, torch.cat([mlp(chunk) for chunk in x.split(CHUNK_ROWS)]), weights)
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

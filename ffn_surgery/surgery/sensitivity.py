@@ -38,20 +38,18 @@ class Sensitivity:
     irregular: bool = False
     distinct: set[float] = field(default_factory=set)
 
+    def _measured(self, index: int, count: int) -> Tensor | None:
+        sizes = self.sizes.get(index)
+        return sizes if sizes is not None and len(sizes) == count else None
+
     def real_rows(self, index: int, batch: Batch, count: int) -> Tensor:
         """Padding has no gradient, wherever and in whatever order an MLP sees it."""
-        sizes = self.sizes.get(index)
-        if batch.padded and sizes is not None and len(sizes) == count:
-            return sizes > 0
-        return torch.ones(count, dtype=torch.bool)
+        sizes = self._measured(index, count) if batch.padded else None
+        return torch.ones(count, dtype=torch.bool) if sizes is None else sizes > 0
 
     def importance(self, index: int, count: int) -> Tensor:
-        sizes = self.sizes.get(index)
-        return (
-            sizes ** (2 * _POWER)
-            if sizes is not None and len(sizes) == count
-            else torch.zeros(count)
-        )
+        sizes = self._measured(index, count)
+        return torch.zeros(count) if sizes is None else sizes ** (2 * _POWER)
 
 
 def with_floor(importance: Tensor) -> Tensor:

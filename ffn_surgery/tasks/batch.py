@@ -95,6 +95,12 @@ class Demand:
             log(f"{options.tokens:,} tokens are too few for a good fit; this is only a trial run.")
         return cls(purpose, min(least_tokens, options.tokens // 2), options.held_out_tokens)
 
+    def shortfall(self, tokens: int) -> str:
+        return (
+            f"The data is too small for a sound result: it has {tokens:,} tokens once repeats "
+            f"are left out, and at least {self.least_tokens:,} are needed."
+        )
+
     @property
     def is_test(self) -> bool:
         """A test set is read as it is, with its labels, and nothing is held out of it."""

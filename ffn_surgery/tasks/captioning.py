@@ -51,17 +51,16 @@ class Captioning(RowTask, TokenTask):
                 self.tokenizer.decode(ids[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
             )
 
-        if not (silent := [example for example in examples if example.encoding]):
+        if not (silent := [example for example in examples if example.unanswered]):
             return examples
         with progress("Writing replies", len(team.share(silent))) as advance:
             replies = team.map(reply, silent)
         written = [
-            self._example(each.encoding, text) for each, text in zip(silent, replies, strict=True)
+            self._example(each.unanswered, text) for each, text in zip(silent, replies, strict=True)
         ]
-        return [example for example in examples if not example.encoding] + written
+        return [example for example in examples if not example.unanswered] + written
 
     def _example(self, media: dict[str, Any], reply: str) -> Example:
-        """One without a reply keeps its media as `encoding`, to be encoded again with one."""
         processor = self.subject.preprocessors.processor
         marks = [getattr(processor, f"{kind}_token", None) for kind in self.media]
         if getattr(processor, "chat_template", None):
@@ -99,5 +98,5 @@ class Captioning(RowTask, TokenTask):
             inputs,
             mask=mask,
             targets=targets,
-            encoding=None if reply else media,
+            unanswered=None if reply else media,
         )

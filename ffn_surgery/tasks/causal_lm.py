@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ffn_surgery.data.documents import benchmark_text, documents
 from ffn_surgery.data.sample import CHARACTERS_PER_TOKEN
-from ffn_surgery.data.sources import public_name
+from ffn_surgery.data.sources import no_text, public_name
 from ffn_surgery.data.tokens import distinct_contexts, read_tokens
 from ffn_surgery.data.windows import benchmark_windows, windows
 from ffn_surgery.errors import SurgeryError, explained
@@ -67,7 +67,7 @@ class CausalLM(TokenTask):
         if demand.is_test:
             text = benchmark_text(options, self.tokenizer, options.tokens * CHARACTERS_PER_TOKEN)
             if not text.strip():
-                raise SurgeryError(f"{options.data} holds no text.", "Give --data some text.")
+                raise no_text(options.data or "")
             stream = self.checked_ids(torch.tensor(self._ids([text])[0]))
             cut = benchmark_windows(
                 stream, options.tokens, length, options.batch_tokens, self._opening()
@@ -84,8 +84,7 @@ class CausalLM(TokenTask):
         )
         if (distinct := distinct_contexts(train)) < demand.least_tokens:
             raise SurgeryError(
-                f"The data is too small for a sound result: it has {distinct:,} tokens once "
-                f"repeats are left out, and at least {demand.least_tokens:,} are needed.",
+                demand.shortfall(distinct),
                 "Give more text, or leave out --data and the model will write its own.",
             )
         self.checked_ids(torch.cat([train, held_out]))

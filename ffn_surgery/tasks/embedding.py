@@ -41,11 +41,11 @@ class _Vectors(RowTask):
             return super().encode(row, replace(layout, target=None))
         encode, pair = super().encode, object()
         sides = [encode(row, replace(layout, texts=(column,)))[0] for column in layout.texts]
-        return [replace(side, encoding=pair) for side in sides]
+        return [replace(side, pair=pair) for side in sides]
 
     def label(self, example: Example) -> Any:
-        score = number(example.reference) if example.encoding else None
-        return None if score is None else (example.encoding, score)
+        score = number(example.reference) if example.pair else None
+        return None if score is None else (example.pair, score)
 
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
         pairs = defaultdict(list)

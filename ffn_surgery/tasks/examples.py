@@ -19,7 +19,8 @@ DECODER_IDS = "decoder_input_ids"
 class Example:
     """One row's inputs, as a batch of one. `mask` and `targets` are as in Batch, for one row.
 
-    `reference` is the row's target cell, and `label` is what the task has made of it.
+    `reference` is the row's target cell, and `label` is what the task has made of it. The two
+    texts of a row share a `pair`. `unanswered` keeps the media of a row that needs a reply written.
     """
 
     inputs: dict[str, Any]
@@ -31,6 +32,8 @@ class Example:
     texts: tuple[Any, ...] = ()
     reference: Any = None
     label: Any = None
+    pair: object = None
+    unanswered: Any = None
 
 
 def alike(examples: Sequence[Example], tokens: int) -> Iterator[list[int]]:

@@ -202,8 +202,7 @@ class RowTask(Task):
         total = sum(example.tokens for example in train)
         if total < demand.least_tokens or not (held_out or demand.is_test):
             raise SurgeryError(
-                f"The data is too small for a sound result: it has {total:,} tokens once repeats "
-                f"are left out, and at least {demand.least_tokens:,} are needed.{skipped}",
+                demand.shortfall(total) + skipped,
                 "Give more rows that the model can read.",
             )
         if skipped:

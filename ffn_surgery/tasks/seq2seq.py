@@ -128,14 +128,15 @@ class Seq2Seq(RowTask, TokenTask):
         return [run_on(index, example) for index, example in enumerate(examples)]
 
     def _with_decoder(self, example: Example, model: Any) -> Example:
-        fed, targets, mask = self.decoder_tokens(example, model)
+        fed, targets = self.decoder_tokens(example, model)
+        mask = torch.ones_like(targets, dtype=torch.bool)
         source = example.inputs["input_ids"].numel() if not self.media else None
         tokens = example.tokens if source is None else source + len(fed)
         inputs = example.inputs | {DECODER_IDS: fed[None]}
         return replace(example, inputs=inputs, tokens=tokens, mask=mask, targets=targets)
 
-    def decoder_tokens(self, example: Example, model: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """What the decoder is fed, what it should predict, and where that counts."""
+    def decoder_tokens(self, example: Example, model: Any) -> tuple[Tensor, Tensor]:
+        """What the decoder is fed, and what it should predict."""
         ids = self.tokenizer(
             text_target=example.reference, truncation=True, max_length=self.target_length
         ).input_ids
@@ -155,7 +156,7 @@ class Seq2Seq(RowTask, TokenTask):
         if hasattr(self.tokenizer, "tgt_lang"):
             # These start from their last token: the end of text, or the language.
             fed = targets.roll(1)
-        return fed, targets, torch.ones_like(targets, dtype=torch.bool)
+        return fed, targets
 
     def write(self, model: Any, inputs: dict[str, Any], **settings: Any) -> list[str]:
         """Greedy decoding."""

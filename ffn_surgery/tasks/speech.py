@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.tasks.batch import Batch, Demand
+from ffn_surgery.tasks.batch import Demand
 from ffn_surgery.tasks.examples import Example
-from ffn_surgery.tasks.losses import CLASS_KL
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.seq2seq import Seq2Seq
 from ffn_surgery.tasks.statistics import Statistics, ratio
-from ffn_surgery.tasks.task import Prepare, labelled
+from ffn_surgery.tasks.task import PositionClasses, Prepare, labelled
 
 _TRANSCRIPT_NAMES = "text", "transcript", "transcription", "sentence"
 
@@ -60,7 +59,7 @@ class Whisper(SpeechSeq2Seq):
             )
         return super().read(demand)
 
-    def decoder_tokens(self, example: Example, model: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def decoder_tokens(self, example: Example, model: Any) -> tuple[Tensor, Tensor]:
         tokenizer, settings = self.tokenizer, model.generation_config
         prompt = [self.config.decoder_start_token_id]
         if getattr(settings, "is_multilingual", False):
@@ -71,7 +70,7 @@ class Whisper(SpeechSeq2Seq):
             " " + example.reference, add_special_tokens=False, verbose=False
         ).input_ids
         ids = torch.tensor([*prompt, *words, tokenizer.eos_token_id][: self.target_length + 1])
-        return ids[:-1], ids[1:], torch.ones(len(ids) - 1, dtype=torch.bool)
+        return ids[:-1], ids[1:]
 
     def _language_token(self, example: Example, model: Any) -> int:
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
@@ -92,19 +91,12 @@ class Whisper(SpeechSeq2Seq):
         return super().write(model, inputs, **settings)
 
 
-class CTC(RowTask):
+class CTC(RowTask, PositionClasses):
     name = "speech recognition with CTC"
-    loss = CLASS_KL
     target_names = _TRANSCRIPT_NAMES
-
-    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
-        return batch.at_mask(batch.run(model).logits).float().log_softmax(-1)
 
     def label(self, example: Example) -> Any:
         return None if example.truncated else str(example.reference)
-
-    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
-        return predicted.argmax(-1).reshape(batch.examples, -1).tolist()
 
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
         pairs = [(self.tokenizer.decode(ids), true) for ids, true in labelled(answers, labels)]

@@ -5,28 +5,24 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from ffn_surgery.data.columns import Columns
 from ffn_surgery.data.documents import EMPTY
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.tasks.batch import Batch
 from ffn_surgery.tasks.classification import micro_f1
 from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.inputs import example_of, text_inputs
 from ffn_surgery.tasks.labels import class_index
 from ffn_surgery.tasks.layout import Layout
-from ffn_surgery.tasks.losses import CLASS_KL
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistics, ratio
-from ffn_surgery.tasks.task import labelled
+from ffn_surgery.tasks.task import PositionClasses, labelled
 
 
-class Tagging(RowTask):
+class Tagging(RowTask, PositionClasses):
     name = "token classification"
-    loss = CLASS_KL
     target_names = "ner_tags", "tags", "labels", "label"
 
     def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
@@ -53,9 +49,6 @@ class Tagging(RowTask):
             replace(example, mask=torch.ones_like(example.inputs["input_ids"][0], dtype=torch.bool))
         ]
 
-    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
-        return batch.at_mask(batch.run(model).logits).float().log_softmax(-1)
-
     def label(self, example: Example) -> Any:
         """The position of each word's first token, and its class."""
         words, tags = [*example.texts, None][0], example.reference
@@ -69,9 +62,6 @@ class Tagging(RowTask):
             (starts.get(word), class_index(tag, self.config)) for word, tag in enumerate(tags)
         )
         return [pair for pair in classes if None not in pair]
-
-    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
-        return predicted.argmax(-1).reshape(batch.examples, -1).tolist()
 
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
         from seqeval.metrics.sequence_labeling import get_entities

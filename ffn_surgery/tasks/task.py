@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from ffn_surgery.config import DataOptions
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
-from ffn_surgery.tasks.losses import TOKEN_KL, Loss
+from ffn_surgery.tasks.losses import CLASS_KL, TOKEN_KL, Loss
 from ffn_surgery.tasks.pooling import SentenceHead
 from ffn_surgery.tasks.statistics import Statistic, Statistics, ratio
 from ffn_surgery.team import Team
@@ -97,9 +98,13 @@ class Task(ABC):
         """How the two models' answers differ."""
         return {}
 
+    @cached_property
+    def _vocabulary_size(self) -> int | None:
+        """Cached, because `get_text_config` copies an encoder-decoder's whole config."""
+        return getattr(self.config.get_text_config(encoder=True), "vocab_size", None)
+
     def checked_ids(self, ids: Tensor) -> Tensor:
-        size = getattr(self.config.get_text_config(encoder=True), "vocab_size", None)
-        if size and ids.max() >= size:
+        if (size := self._vocabulary_size) and ids.max() >= size:
             raise SurgeryError(
                 f"The tokenizer gives ids beyond the model's {size} embeddings.",
                 "Save the model together with the tokenizer that it was trained with.",
@@ -119,13 +124,24 @@ class Task(ABC):
         return given or min(filter(None, (limit, usual, _DEFAULT_MAX_LENGTH)))
 
 
-class TokenTask(Task):
+class _ByPosition(Task):
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        return batch.at_mask(batch.run(model).logits).float().log_softmax(-1)
+
+
+class PositionClasses(_ByPosition):
+    """A task whose answer is a class for each token or frame."""
+
+    loss = CLASS_KL
+
+    def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
+        return predicted.argmax(-1).reshape(batch.examples, -1).tolist()
+
+
+class TokenTask(_ByPosition):
     """A task whose predictions are distributions over a vocabulary."""
 
     loss = TOKEN_KL
-
-    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
-        return batch.at_mask(batch.run(model).logits).float().log_softmax(-1)
 
     def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
         """The summed loss on each example's targets, and their number."""
