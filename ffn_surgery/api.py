@@ -14,7 +14,7 @@ from ffn_surgery.errors import SurgeryError
 
 if TYPE_CHECKING:
     from ffn_surgery.report.schema import Evaluation, Report
-    from ffn_surgery.surgery.site import Plan
+    from ffn_surgery.surgery.site import Inspection
 
 
 def execute(command: str, options: Options) -> Any:
@@ -29,7 +29,8 @@ def execute(command: str, options: Options) -> Any:
             raise
         raise SurgeryError(
             f"`{command}` ran out of memory.",
-            "Lower --tokens, --batch-tokens or --max-length, or use a device with more memory.",
+            "Lower --batch-tokens, --max-length or (for `convert`) --memory, or use a device with "
+            "more memory.",
         ) from error
 
 
@@ -37,8 +38,8 @@ def _call(command: str, **given: Any) -> Any:
     return execute(command, COMMANDS[command].resolve(**given))
 
 
-def inspect(model: PathLike, **options: Any) -> Plan:
-    """The plan for a model: each MLP, its new width, and what is skipped. No weights are loaded."""
+def inspect(model: PathLike, **options: Any) -> Inspection:
+    """The plan for a model: each MLP, its new width, what is skipped, and the cost."""
     return _call("inspect", model=model, **options)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 
 from ffn_surgery.errors import SurgeryError, explained, unknown
 
@@ -107,8 +107,8 @@ class FitOptions(DataOptions):
     held_out_tokens: Count = Field(8192, ge=64, description="further tokens, kept for measuring")
 
 
-class InspectOptions(Options):
-    """Print the plan, without loading the weights."""
+class InspectOptions(FitOptions):
+    """Print the plan of `convert` and its cost, without loading the weights."""
 
     model: Location = Field(description="a hub name or a folder")
     include: Patterns = Field(
@@ -120,13 +120,28 @@ class InspectOptions(Options):
         description="`native` needs no custom code to load, `custom` keeps the model's classes, "
         "`auto` is native where it can be, and `stablelm` is for GPT-NeoX",
     )
+    width: float | None = Field(
+        None,
+        gt=0,
+        description="units in each block, or up to 1, a share of the original's; by default the "
+        "parameters match",
+    )
+    gate: Literal["swiglu", "geglu", "reglu", "glu", "bilinear"] = Field(
+        "swiglu", description="swiglu, geglu, reglu, glu or bilinear"
+    )
+    epochs: float = Field(2.0, gt=0, description="passes over the tokens to refine each block")
+    memory: ByteSize | None = Field(
+        None,
+        ge=10**6,
+        description="main memory to use, such as 8GB; by default what is free. Weights that do "
+        "not fit stay on disk",
+    )
 
 
-class ConvertOptions(InspectOptions, FitOptions):
+class ConvertOptions(InspectOptions):
     """Replace each MLP with a SwiGLU block distilled from it."""
 
     out: Out
-    epochs: float = Field(2.0, gt=0, description="passes over the tokens to refine each block")
 
 
 class ComparisonOptions(DataOptions):

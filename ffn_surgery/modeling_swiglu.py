@@ -2,17 +2,18 @@
 
 ffn_surgery copies this file, as it is, into every model that it converts. It needs only torch.
 `config.swiglu` lists the MLPs to replace, and the mixins replace them as the model is built.
+A block may have another gate of the GLU family (Shazeer, 2020) in place of silu.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ARCHITECTURE_PREFIX = "SwiGLU"
 
 # A stock class would build the old MLPs and fill them with random weights. It is sent to look
@@ -24,19 +25,30 @@ STOCK_LOADER_GUARD = (
 # A path starts at the base model, which every head shares, unless it starts with this.
 FROM_THE_TOP = "/"
 
+GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "swiglu": functional.silu,
+    "geglu": partial(functional.gelu, approximate="tanh"),
+    "reglu": functional.relu,
+    "glu": Tensor.sigmoid,
+    "bilinear": lambda z: z,
+}
+
 _loading = ContextVar("loading", default=False)
 
 
 class GatedProjection(nn.Module):
     """`silu(gate(x)) * up(x)`: it takes the place of an MLP's first linear and activation."""
 
-    def __init__(self, features: int, width: int, bias: bool = True, **factory: Any) -> None:
+    def __init__(
+        self, features: int, width: int, bias: bool = True, gate: str = "swiglu", **factory: Any
+    ) -> None:
         super().__init__()
+        self.gate = gate
         self.gate_proj = nn.Linear(features, width, bias, **factory)
         self.up_proj = nn.Linear(features, width, bias, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.silu(self.gate_proj(x)) * self.up_proj(x)
+        return GATES[self.gate](self.gate_proj(x)) * self.up_proj(x)
 
     # Models reach for their first linear's weights, to initialise them or to read their dtype.
     @property
@@ -52,14 +64,25 @@ class SwiGLU(nn.Module):
     """The whole block. It keeps its input's shape and works on each position alone."""
 
     def __init__(
-        self, features: int, width: int, bias: bool = True, down_bias: bool = True, **factory: Any
+        self,
+        features: int,
+        width: int,
+        bias: bool = True,
+        down_bias: bool = True,
+        gate: str = "swiglu",
+        **factory: Any,
     ) -> None:
         super().__init__()
-        self.gated = GatedProjection(features, width, bias, **factory)
+        self.gated = GatedProjection(features, width, bias, gate, **factory)
         self.down_proj = nn.Linear(width, features, down_bias, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.gated(x))
+
+
+def new_block(spec: Mapping[str, Any], **factory: Any) -> SwiGLU:
+    shape = spec["features"], spec["width"], spec["bias"], spec["down_bias"]
+    return SwiGLU(*shape, spec.get("gate", "swiglu"), **factory)
 
 
 def _start(model: Any, path: str) -> tuple[Any, list[str]]:
@@ -84,8 +107,7 @@ def graft(model: nn.Module, spec: Mapping[str, Any], block: SwiGLU | None = None
     """
     if block is None:
         old = module_at(model, spec["first"]).weight
-        shape = spec["features"], spec["width"], spec["bias"], spec["down_bias"]
-        block = SwiGLU(*shape, device=old.device, dtype=old.dtype)
+        block = new_block(spec, device=old.device, dtype=old.dtype)
     parts: dict[str, nn.Module] = {spec["activation"]: nn.Identity()}
     parts |= {gated_slot(spec): block.gated, spec["second"]: block.down_proj}
     for path, module in parts.items():

@@ -25,3 +25,9 @@ def matched_width(features: int, hidden: int, bias: bool, down_bias: bool) -> in
         if abs(count - original) <= TOLERANCE * original:
             return width
     return max(1, round(exact))
+
+
+def chosen_width(exact: float) -> int:
+    """For a width that the user gave as a share: the roundest within the tolerance."""
+    rounded = (round(exact / multiple) * multiple for multiple in MULTIPLES)
+    return next((w for w in rounded if abs(w - exact) <= TOLERANCE * exact), max(1, round(exact)))

@@ -42,7 +42,8 @@ def trial(model: PreTrainedModel, folder: Path) -> Trial:
     source, out, data = folder / "source", folder / "out", folder / "rows.parquet"
     model.save_pretrained(source)
     loader = Loader(Source.locate(str(source), None, False))
-    probe, plan = loader.probe, ffn_surgery.inspect(source)
+    probe = loader.probe
+    plan: Plan = ffn_surgery.inspect(source)
     torch.manual_seed(0)
     if plan.task == CausalLM.name:
         _number_tokenizer().save_pretrained(source)

@@ -97,7 +97,7 @@ def test_the_output_is_safe_to_publish(converted, original, data):
     for content in contents(converted).values():
         assert not any(str(path.parent).encode() in content for path in (original, data))
     report = json.loads((converted / "report.json").read_text())
-    assert report["format_version"] == 2
+    assert report["format_version"] == 3
     assert report["origin"]["name"] is None
     assert len(report["origin"]["weights_sha256"]) == 64
 
@@ -118,14 +118,15 @@ def test_an_empty_out_is_used(original, data, out):
     assert (out / "model.safetensors").is_file()
 
 
-def test_an_interrupted_run_leaves_nothing(original, data, out, monkeypatch):
+def test_an_interrupted_run_leaves_only_its_finished_steps(original, data, out, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("ffn_surgery.surgery.distil.fit_block", interrupt)
     with pytest.raises(KeyboardInterrupt):
         ffn_surgery.convert(original, out, data=data, **tiny.QUICK)
-    assert not list(out.parent.iterdir())
+    assert [path.name for path in out.parent.glob("*/*")] == ["finished_steps"]
+    assert not out.exists()
 
 
 @pytest.mark.network

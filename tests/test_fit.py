@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ffn_surgery.fit import refine
-from ffn_surgery.fit.block import fit_block
+from ffn_surgery.fit import stepper
+from ffn_surgery.fit.block import Recipe, fit_block
+from ffn_surgery.fit.coordinates import Coordinates
 from ffn_surgery.fit.inherit import inherit
 from ffn_surgery.fit.problem import MLP, Rows, metric_root, relative_error
 from ffn_surgery.fit.select import select
@@ -14,7 +15,7 @@ from ffn_surgery.modeling_swiglu import SwiGLU
 from ffn_surgery.schedule import evenly_spaced, rate_factor
 
 D, HIDDEN, WIDTH = 16, 48, 32
-IDENTITY = torch.eye(D)
+IDENTITY, ONES = torch.eye(D), torch.ones(HIDDEN)
 seeds = pytest.mark.parametrize("seed", range(4))
 biases = pytest.mark.parametrize("bias", [True, False])
 
@@ -30,10 +31,9 @@ def problem(seed=0, activation=functional.gelu, bias=True, rows=3000):
     return mlp, Rows(x, mlp(x), torch.rand(rows) + 0.5)
 
 
-def fit(mlp, rows, metric=IDENTITY):
-    return fit_block(
-        mlp, rows, metric, WIDTH, epochs=10, generator=torch.Generator().manual_seed(0)
-    )
+def fit(mlp, rows, metric=IDENTITY, **recipe):
+    recipe = Recipe(**{"width": WIDTH, "epochs": 10} | recipe)
+    return fit_block(mlp, rows, metric, ONES, recipe, torch.Generator().manual_seed(0))
 
 
 def equations_for(mlp, rows, intercept=True):
@@ -55,6 +55,34 @@ def test_inherited_units_reproduce_the_mlp(activation, bias):
     assert (inherited - rows.targets).norm() < 0.03 * rows.targets.norm()
 
 
+@biases
+@pytest.mark.parametrize("activation", [functional.gelu, functional.relu], ids=["gelu", "relu"])
+@pytest.mark.parametrize(
+    ("gate", "bound"), [("geglu", 0.03), ("reglu", 0.15), ("glu", 0.03), ("bilinear", 0.3)]
+)
+def test_every_gate_inherits_and_is_refined(gate, bound, activation, bias):
+    mlp, rows = problem(activation=activation, bias=bias)
+    units = inherit(mlp, rows, gate)(rows.inputs)
+    inherited = functional.linear(units, mlp.second, mlp.second_bias)
+    assert (inherited - rows.targets).norm() < bound * rows.targets.norm()
+    fitted = fit(mlp, rows, gate=gate)
+    assert fitted.refined_error < fitted.solved_error < 0.25
+
+
+@pytest.mark.parametrize("gate", ["swiglu", "glu"])
+def test_a_unit_that_is_silent_on_the_data_is_inherited_whole(gate):
+    mlp, rows = problem()
+    mlp.first_bias[0] = -6
+    firing = 9 * mlp.first[:1] / mlp.first[0].square().sum()
+    assert inherit(mlp, rows, gate)(firing)[0, 0].item() == pytest.approx(3, rel=0.03)
+
+
+def test_leverage_saves_a_unit_that_would_go():
+    equations, _ = equations_for(*problem())
+    unit = min({*range(HIDDEN)} - {*select(equations, IDENTITY, WIDTH, ONES).tolist()})
+    assert unit in select(equations, IDENTITY, WIDTH, ONES.index_fill(0, torch.tensor(unit), 1e4))
+
+
 @seeds
 @biases
 def test_solve_is_weighted_least_squares_up_to_its_ridge(seed, bias):
@@ -71,7 +99,7 @@ def test_solve_is_weighted_least_squares_up_to_its_ridge(seed, bias):
 def test_select_agrees_with_refitting_after_every_possible_removal(seed):
     equations, _ = equations_for(*problem(seed))
     mixing = torch.randn(D, D)
-    root = metric_root(mixing @ mixing.T)
+    root = metric_root(mixing @ mixing.T, 0.02)
     gram, cross = equations.with_ridge(equations.caution.unseen_activity)
     cross = cross @ root.double()
 
@@ -81,7 +109,7 @@ def test_select_agrees_with_refitting_after_every_possible_removal(seed):
     kept = list(range(HIDDEN))
     while len(kept) > WIDTH:
         kept = max((kept[:i] + kept[i + 1 :] for i in range(len(kept))), key=explained)
-    assert select(equations, root, WIDTH).tolist() == kept
+    assert select(equations, root, WIDTH, ONES).tolist() == kept
 
 
 def test_a_unit_that_is_silent_on_the_data_is_kept_if_its_output_is_large():
@@ -91,8 +119,8 @@ def test_a_unit_that_is_silent_on_the_data_is_kept_if_its_output_is_large():
     mlp.second[:, 1] /= 5
     equations, units = equations_for(mlp, replace(rows, targets=mlp(rows.inputs)))
     assert not units[:, :2].any()
-    assert select(equations, IDENTITY, WIDTH)[0] == 0
-    assert 1 not in select(equations, IDENTITY, WIDTH)
+    assert select(equations, IDENTITY, WIDTH, ONES)[0] == 0
+    assert 1 not in select(equations, IDENTITY, WIDTH, ONES)
 
 
 @seeds
@@ -100,12 +128,12 @@ def test_a_unit_that_is_silent_on_the_data_is_kept_if_its_output_is_large():
 def test_changing_coordinates_keeps_the_function(seed, bias):
     _, rows = problem(seed)
     block, mixing = SwiGLU(D, WIDTH, bias, bias).requires_grad_(False), torch.randn(D, D)
-    root = metric_root(mixing @ mixing.T)
+    root = metric_root(mixing @ mixing.T, 0.02)
     with torch.no_grad():
-        coordinates = refine._Coordinates(block, rows, root)
+        coordinates = Coordinates(block, rows, root)
         inside = coordinates.enter(block)
         expected, close = block(rows.inputs), {"atol": 1e-4, "rtol": 1e-3}
-        assert torch.allclose(inside(coordinates.inputs(rows.inputs)), expected @ root, **close)
+        assert torch.allclose(inside(coordinates.rows(rows).inputs), expected @ root, **close)
         assert torch.allclose(coordinates.leave(inside)(rows.inputs), expected, **close)
 
 
@@ -116,10 +144,11 @@ def test_refinement_lowers_the_error_and_brings_up_alive(activation, bias):
     fitted = fit(mlp, rows)
     assert fitted.refined_error < 0.97 * fitted.solved_error < 0.1
     assert fitted.block.gated.up_proj(rows.inputs).std(0).mean() > 0.015
+    assert not bias or fitted.ungated_error > 1.02 * fitted.refined_error
 
 
 def test_a_refinement_that_diverges_is_discarded(monkeypatch):
-    monkeypatch.setattr(refine, "_GATE_RATE", 1e30)
+    monkeypatch.setattr(stepper, "_GATE_RATE", 1e30)
     fitted = fit(*problem())
     assert fitted.refined_error == fitted.solved_error < 0.1
 
@@ -128,7 +157,7 @@ def test_the_fit_spends_its_units_where_the_metric_says():
     mlp, rows = problem()
     narrow = torch.diag((torch.arange(D) < 2).float())
     errors = [
-        relative_error(fit(mlp, rows, metric).block, rows, metric_root(narrow))
+        relative_error(fit(mlp, rows, metric).block, rows, metric_root(narrow, 0.02))
         for metric in (narrow, IDENTITY)
     ]
     assert errors[0] < 0.95 * errors[1]

@@ -8,13 +8,23 @@ from helpers import ROOT
 
 import ffn_surgery
 
-FORMAT_1 = ROOT / "tests/fixtures/format_1"
+FIXTURES = ROOT / "tests/fixtures"
 
 
-def test_format_1_opens_whole(data, tmp_path, out):
-    model, original = FORMAT_1 / "recovered", FORMAT_1 / "original"
+def holds(new, old):
+    """Later formats may add keys."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_format_opens_whole(version, data, tmp_path, out):
+    model, original = FIXTURES / f"format_{version}/recovered", FIXTURES / "format_1/original"
     stored = json.loads((model / "report.json").read_text())
-    assert stored["format_version"] == 1
+    assert stored["format_version"] == version
     assert (
         ffn_surgery.evaluate(model, original=original, data=data, tokens=500).metrics["kl"] < 0.01
     )
@@ -24,7 +34,7 @@ def test_format_1_opens_whole(data, tmp_path, out):
     report = ffn_surgery.recover(out, tmp_path / "again", original=original, data=data, tokens=1000)
     rewritten = json.loads((tmp_path / "again/report.json").read_text())
     for old, new in zip(stored["stages"], rewritten["stages"], strict=False):
-        assert old.items() <= new.items()
+        assert holds(new, old)
     assert report.stages[1].curve[0].kl == stored["stages"][1]["curve"][0]["kl"]
     assert report.stages[-1].before["kl"] == pytest.approx(
         stored["stages"][-1]["after"]["kl"], rel=0.5

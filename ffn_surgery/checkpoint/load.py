@@ -4,7 +4,7 @@ import copy
 import hashlib
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ffn_surgery.checkpoint.classes import Classes, is_stock
+from ffn_surgery.checkpoint.mapped import load_through
 from ffn_surgery.checkpoint.native import in_format
 from ffn_surgery.checkpoint.preprocessors import Preprocessors
 from ffn_surgery.checkpoint.sentence import SentenceModules
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import DataOptions, InspectOptions
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.scratch import IN_MEMORY, Scratch
+from ffn_surgery.surgery.estimate import estimate
 from ffn_surgery.surgery.plan import make_plan
 from ffn_surgery.surgery.probe import find_probe
-from ffn_surgery.surgery.site import Plan
+from ffn_surgery.surgery.site import Estimate, Plan
 from ffn_surgery.tasks.choose import choose_task, task_class
 from ffn_surgery.tasks.task import Probe, Subject, Task
 
@@ -80,9 +83,14 @@ class Loader:
         return choose_task(self.subject, options)
 
     def plan(self, options: InspectOptions) -> Plan:
-        plan = make_plan(self.skeleton, self.probe, options.include, options.exclude)
+        plan = make_plan(
+            self.skeleton, self.probe, options.include, options.exclude, options.width, options.gate
+        )
         plan = plan.model_copy(update={"task": task_class(self.subject).name})
         return in_format(plan, self.skeleton, options.format, is_stock(self.classes.model))
+
+    def estimate(self, plan: Plan, options: InspectOptions, device: torch.device) -> Estimate:
+        return estimate(plan, self.skeleton, options, task_class(self.subject).even, device)
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
@@ -104,20 +112,21 @@ class Loader:
                 setattr(module, name, stand_ins.setdefault(weight, nn.Parameter(constant, False)))
         return model.eval()
 
-    def model(self, device: torch.device) -> PreTrainedModel:
+    def model(self, device: torch.device, scratch: Scratch = IN_MEMORY) -> PreTrainedModel:
         """In float32, frozen, with dropout off."""
         source, model_class = self.source, self._builders[1]
         # Refuse pickled, quantised and damaged weights, and fetch now what saving will need.
         _ = source.dtype, source.licence_files, self.preprocessors.to_save
         with explained(f"Cannot load the weights of {source.name}", _DAMAGED):
-            model, info = model_class.from_pretrained(
+            load = partial(
+                model_class.from_pretrained,
                 source.name,
                 revision=source.revision,
                 config=self.config,
                 dtype=torch.float32,
                 use_safetensors=True,
-                output_loading_info=True,
             )
+            model, info = load_through(scratch, load)
         optional = {key for key in info["missing_keys"] if _OFTEN_ABSENT.search(key)}
         for key in optional:
             _fill(model.get_parameter(key))

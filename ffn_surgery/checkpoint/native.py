@@ -16,45 +16,52 @@ from ffn_surgery.precision import round_to
 from ffn_surgery.surgery.patterns import LEFT_OUT
 from ffn_surgery.surgery.site import CUSTOM, Plan, Site
 from ffn_surgery.surgery.verify import outputs_agree, probe_outputs
-from ffn_surgery.width import TOLERANCE, parameter_count
+from ffn_surgery.width import TOLERANCE
 
+_T5_GATES = {"swiglu": ("silu", "silu"), "geglu": ("gelu", "gelu_new"), "reglu": ("relu", "relu")}
 _LLAMA_NAMES = "gate_proj", "up_proj", "down_proj"
 
 
 @dataclass(frozen=True)
 class _Format:
-    """`settings` changes the config, given the width. `classes` renames the model's class."""
+    """`settings` changes the config, given a site. `classes` renames the model's class."""
 
     model_types: tuple[str, ...]
-    settings: Callable[[Any, int], dict[str, Any]]
+    settings: Callable[[Any, Site], dict[str, Any]]
     names: tuple[str, str, str] = _LLAMA_NAMES
     classes: tuple[str, str] = ("", "")
     width: Callable[[Site], int] = lambda site: site.width
+    gates: tuple[str, ...] = ("swiglu",)
 
 
 _FORMATS = {
     "t5": _Format(
         ("t5",),
-        lambda _, width: {
-            "d_ff": width,
-            "feed_forward_proj": "gated-silu",
-            "dense_act_fn": "silu",
+        lambda _, site: {
+            "d_ff": site.width,
+            "feed_forward_proj": f"gated-{_T5_GATES[site.gate][0]}",
+            "dense_act_fn": _T5_GATES[site.gate][1],
             "is_gated_act": True,
         },
         names=("wi_0", "wi_1", "wo"),
+        gates=tuple(_T5_GATES),
     ),
     "dinov2": _Format(
         ("dinov2", "dinov2_with_registers"),
-        lambda _, width: {"use_swiglu_ffn": True},
+        lambda _, site: {"use_swiglu_ffn": True},
         width=lambda site: (int(site.hidden * 2 / 3) + 7) // 8 * 8,
     ),
     "dinov3": _Format(
         ("dinov3_vit",),
-        lambda _, width: {"intermediate_size": width, "use_gated_mlp": True, "hidden_act": "silu"},
+        lambda _, site: {
+            "intermediate_size": site.width,
+            "use_gated_mlp": True,
+            "hidden_act": "silu",
+        },
     ),
     "llama": _Format(
         ("arcee",),
-        lambda _, width: {"intermediate_size": width, "hidden_act": "silu"},
+        lambda _, site: {"intermediate_size": site.width, "hidden_act": "silu"},
         classes=("Arcee", "Llama"),
     ),
     "stablelm": _Format(("gpt_neox",), stablelm.settings, classes=("GPTNeoX", "StableLm")),
@@ -71,10 +78,10 @@ def in_format(plan: Plan, skeleton: PreTrainedModel, wanted: str, stock: bool) -
     if name is None or (wanted == "stablelm" and name != wanted):
         obstacle: str | None = "stock transformers has no such class for it"
     else:
-        sites = tuple(_with_width(site, _FORMATS[name].width(site)) for site in plan.sites)
+        sites = tuple(site.with_width(_FORMATS[name].width(site)) for site in plan.sites)
         obstacle = _obstacle(name, plan, sites, skeleton, stock)
         if obstacle is None:
-            count = _empty(name, skeleton, sites[0].width).num_parameters()
+            count = _empty(name, skeleton, sites[0]).num_parameters()
             return plan.model_copy(
                 update={"format": name, "sites": sites, "parameters_after": count}
             )
@@ -86,11 +93,6 @@ def in_format(plan: Plan, skeleton: PreTrainedModel, wanted: str, stock: bool) -
     )
 
 
-def _with_width(site: Site, width: int) -> Site:
-    count = parameter_count(site.features, width, site.bias, site.down_bias, gated=True)
-    return site.model_copy(update={"width": width, "parameters_after": count})
-
-
 def _obstacle(
     name: str, plan: Plan, sites: tuple[Site, ...], model: PreTrainedModel, stock: bool
 ) -> str | None:
@@ -100,9 +102,10 @@ def _obstacle(
         return "only some of its MLPs are converted"
     if name == "stablelm" and not model.config.use_parallel_residual:
         return "its attention and MLP do not run in parallel"
-    if (
+    if sites[0].gate not in _FORMATS[name].gates:
+        return f"that class has no {sites[0].gate} gate"
+    if abs(sites[0].width / plan.sites[0].exact_width - 1) > TOLERANCE and (
         sites[0].width != plan.sites[0].width
-        and abs(sites[0].parameters_after / sites[0].parameters_before - 1) > TOLERANCE
     ):
         return "the width that the format fixes does not match the parameters"
     return None
@@ -112,9 +115,9 @@ def _model_class(name: str, model: nn.Module) -> Any:
     return getattr(transformers, type(model).__name__.replace(*_FORMATS[name].classes), None)
 
 
-def _empty(name: str, model: PreTrainedModel, width: int) -> PreTrainedModel:
+def _empty(name: str, model: PreTrainedModel, site: Site) -> PreTrainedModel:
     model_class = _model_class(name, model)
-    fields = model.config.to_dict() | _FORMATS[name].settings(model.config, width)
+    fields = model.config.to_dict() | _FORMATS[name].settings(model.config, site)
     for stale in ("model_type", "architectures", "auto_map", "_name_or_path"):
         fields.pop(stale, None)
     with init_empty_weights(include_buffers=False):
@@ -130,7 +133,7 @@ def as_native(
     """The grafted model as a stock class, checked to compute the same."""
     if plan.format == CUSTOM:
         return model
-    native = _empty(plan.format, model, plan.sites[0].width)
+    native = _empty(plan.format, model, plan.sites[0])
     native_keys = native.state_dict().keys()
     state = dict(model.state_dict(keep_vars=True))
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."

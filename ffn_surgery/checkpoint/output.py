@@ -57,6 +57,10 @@ class Output:
     def staging(self) -> Path:
         return self.work / "unfinished_export"
 
+    @property
+    def journal(self) -> Path:
+        return self.work / "finished_steps"
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold OUT against other runs. An OUT.work that ends up empty is removed."""
@@ -81,7 +85,7 @@ class Output:
     def require_space(self, size: int) -> None:
         if (free := shutil.disk_usage(self.work).free) < size:
             raise SurgeryError(
-                f"The model needs {size / 1e9:.2f} GB, and the disk has {free / 1e9:.2f} GB free.",
+                f"This needs {size / 1e9:.2f} GB, and the disk has {free / 1e9:.2f} GB free.",
                 "Free some space, or give an OUT on another disk.",
             )
 

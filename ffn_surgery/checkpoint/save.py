@@ -14,15 +14,17 @@ from ffn_surgery import modeling_swiglu
 from ffn_surgery.checkpoint.classes import CLASSES_MODULE, Classes, is_stock
 from ffn_surgery.checkpoint.load import Loader, first_not_finite
 from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.checkpoint.verify import verify_saved
+from ffn_surgery.checkpoint.verify import verify_saved, verify_spare
 from ffn_surgery.config import SHARD_SIZE
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.precision import round_to
 from ffn_surgery.progress import log
 from ffn_surgery.report.schema import Report
+from ffn_surgery.scratch import IN_MEMORY, Scratch
 from ffn_surgery.surgery.site import CUSTOM, Plan
 from ffn_surgery.surgery.verify import probe_outputs
 
+_SMALL_SHARD = "500MB"
 _WIDER = "Use bfloat16 or float32, which have a wider range than float16."
 
 
@@ -34,22 +36,28 @@ def save(
     output: Output,
     local_original: Path | None,
     shard_size: str = SHARD_SIZE,
+    scratch: Scratch = IN_MEMORY,
 ) -> None:
     """`model` is float32, and is left on the CPU in `dtype`."""
     log(f"Saving and checking {output.folder}")
+    shelf = scratch.weight_shelf()
+    shelf.take_weights(model, torch.float32)
     round_to(model.cpu().eval(), dtype)
     if broken := first_not_finite(model):
         raise SurgeryError(f"{broken} is not finite in {dtype}; nothing was saved.", _WIDER)
     expected = probe_outputs(model, loader.probe.inputs)
-    for weight in model.parameters():
-        weight.data = weight.data.to(dtype)
+    shelf.take_weights(model, dtype)
 
     shutil.rmtree(output.staging, ignore_errors=True)
     with explained(f"Cannot write {output.staging}", "Check the free space on that disk."):
+        # A shard is in memory while it is written.
+        shard_size = _SMALL_SHARD if scratch.holds_weights else shard_size
         _write(model, loader, report.plan, output.staging, shard_size)
         report.write(output.staging)
     auto = loader.classes.autos[0] if report.plan.format == CUSTOM else None
-    verify_saved(model, output.staging, auto, loader.probe.inputs, expected)
+    verify_saved(model, output.staging, auto, loader.probe.inputs, expected, scratch)
+    if auto:
+        verify_spare(loader.spare_weights, output.staging)
     output.publish(local_original)
 
 

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ffn_surgery.surgery.site import Site
+
 _RENAMED = {"embed_in.": "embed_tokens.", "final_layer_norm.": "norm.", "embed_out.": "lm_head."}
 
 
-def settings(config: Any, width: int) -> dict[str, Any]:
+def settings(config: Any, site: Site) -> dict[str, Any]:
     return {
-        "intermediate_size": width,
+        "intermediate_size": site.width,
         "hidden_act": "silu",
         "num_key_value_heads": config.num_attention_heads,
         "use_qkv_bias": True,

@@ -9,16 +9,24 @@ from ffn_surgery.checkpoint.save import save
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import ConvertOptions
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.journal import Journal
 from ffn_surgery.precision import choose_device
+from ffn_surgery.products import fast_products
 from ffn_surgery.progress import log
 from ffn_surgery.report.schema import Origin, Report, Stage, provenance
+from ffn_surgery.scratch import Scratch
 from ffn_surgery.surgery.distil import distil
+from ffn_surgery.surgery.estimate import least_disk
 from ffn_surgery.surgery.plan import least_tokens, require_sites
 from ffn_surgery.surgery.verify import check_mlps
 from ffn_surgery.tasks.batch import Demand, count_tokens
 from ffn_surgery.tasks.compare import compare
 from ffn_surgery.team import SOLO
 from ffn_surgery.training.launch import require_one_process
+from ffn_surgery.version import __version__
+
+# A run resumes even if these changed. The weights and the data count by their content.
+_MAY_DIFFER = {"model", "revision", "out", "data", "memory", "device"}
 
 
 def run(options: ConvertOptions) -> Report:
@@ -36,12 +44,16 @@ def run(options: ConvertOptions) -> Report:
     plan = loader.plan(options)
     require_sites(plan)
     task = loader.task(options)
-    demand = Demand.of(options, "convert", least_tokens(plan))
+    cost = loader.estimate(plan, options, device)
+    scratch, journal = Scratch(output.work, cost.weights_on_disk), Journal(output.journal)
+    demand = Demand.of(options, "convert", least_tokens(plan), scratch=scratch, journal=journal)
 
-    with output.claimed():
+    with output.claimed(), scratch.trimmed():
         prepare = task.read(demand)
-        output.require_space(plan.parameters_after * source.dtype.itemsize)
-        original = loader.model(device)
+        output.require_space(least_disk(plan, source.dtype, cost))
+        if cost.weights_on_disk:
+            log("The weights do not fit in memory, so they are read from disk as they are needed.")
+        original = loader.model(device, scratch)
         check_mlps(original, loader.probe.inputs, plan.sites)
         origin = Origin(
             name=None if source.folder else source.name,
@@ -52,9 +64,22 @@ def run(options: ConvertOptions) -> Report:
         if plan.skipped:
             log(f"{len(plan.skipped)} other parts stay as they are; `inspect` says why.")
 
-        corpus = prepare(original, SOLO)
+        journal.depends_on(
+            origin.weights_sha256, __version__, options.model_dump(exclude=_MAY_DIFFER)
+        )
+        with fast_products(device):
+            corpus = prepare(original, SOLO)
+        journal.depends_on([batch.inputs for batch in corpus.train])
         model, fits = distil(
-            original, task, corpus.train, plan.sites, source.dtype, options.epochs, options.seed
+            original,
+            task,
+            corpus.train,
+            plan.sites,
+            source.dtype,
+            options.epochs,
+            options.seed,
+            scratch,
+            journal,
         )
         model = as_native(model, plan, loader.probe.inputs, source.dtype)
         stage = Stage(
@@ -68,5 +93,6 @@ def run(options: ConvertOptions) -> Report:
             **provenance(options),
         )
         report = Report(origin=origin, plan=plan, stages=(stage,))
-        save(model, loader, report, source.dtype, output, source.folder)
+        save(model, loader, report, source.dtype, output, source.folder, scratch=scratch)
+        journal.discard()
     return report

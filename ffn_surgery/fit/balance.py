@@ -1,24 +1,32 @@
 """Make the most of rows that are few, or very unequal in weight."""
 
+from collections.abc import Iterator
+
 import torch
 
 from ffn_surgery.fit.problem import CHUNK_ROWS, MLP, Rows
+from ffn_surgery.scratch import IN_MEMORY, Scratch
 
 _ROWS_PER_UNIT = 12
 # How far a made-up input lies from a real one, as a share of the distance between two real ones.
-_STRAY = 0.4
+# Made-up rows are less like real ones the further they stray, so a row with few copies strays less.
+_STRAY, _COPIES_FOR_FULL_STRAY = 0.4, 5
 
 
-def thinned(rows: Rows, count: float, generator: torch.Generator) -> Rows:
+def thinned(
+    rows: Rows, count: float, generator: torch.Generator, scratch: Scratch = IN_MEMORY
+) -> Rows:
     """At most about `count` rows. Heavy ones stay, and light ones stand in for those that go."""
     if len(rows) <= count:
         return rows
     chance = (count * rows.weights / rows.weights.sum()).clamp(max=1)
-    kept = torch.rand(len(rows), generator=generator).to(chance) < chance
-    return Rows(rows.inputs[kept], rows.targets[kept], rows.weights[kept] / chance[kept])
+    kept = (torch.rand(len(rows), generator=generator) < chance).nonzero()[:, 0]
+    return Rows(rows.inputs, rows.targets, rows.weights / chance).copied(kept, scratch)
 
 
-def balanced(mlp: MLP, rows: Rows, most_rows: int, generator: torch.Generator) -> Rows:
+def balanced(
+    mlp: MLP, rows: Rows, most_rows: int, generator: torch.Generator, scratch: Scratch = IN_MEMORY
+) -> Rows:
     """Rows of about equal weight, so that a uniform draw from them favours what matters.
 
     A heavy row is split into copies, and scarce rows are made up to a number that suits the
@@ -27,17 +35,17 @@ def balanced(mlp: MLP, rows: Rows, most_rows: int, generator: torch.Generator) -
     """
     share = max(1.0, min(most_rows, _ROWS_PER_UNIT * len(mlp.first)) / len(rows))
     copies = (share * rows.weights / rows.weights.mean()).round().clamp(min=1)
-    sources = torch.arange(len(rows), device=copies.device).repeat_interleave(copies.long() - 1)
+    sources = torch.arange(len(rows)).repeat_interleave(copies.long() - 1)
     real = Rows(rows.inputs, rows.targets, share * rows.weights / copies)
-    made = [real]
-    for chunk in sources.split(CHUNK_ROWS) if len(sources) else ():
-        near = real[chunk]
-        one, other = torch.randint(len(rows), (2, len(chunk)), generator=generator)
-        moved = near.inputs + _STRAY * (rows.inputs[one] - rows.inputs[other])
-        made.append(Rows(moved, near.targets + mlp(moved) - mlp(near.inputs), near.weights))
-    return Rows(
-        *(
-            torch.cat([getattr(each, name) for each in made])
-            for name in ("inputs", "targets", "weights")
-        )
-    )
+    strays = _STRAY * ((copies - 1) / _COPIES_FOR_FULL_STRAY).clamp(max=1)[:, None]
+
+    def parts() -> Iterator[Rows]:
+        yield from real.chunks()
+        for chunk in sources.split(CHUNK_ROWS) if len(sources) else ():
+            near = real[chunk].to(mlp.first.device)
+            one, other = torch.randint(len(rows), (2, len(chunk)), generator=generator)
+            move = strays[chunk] * (rows.inputs[one] - rows.inputs[other])
+            moved = near.inputs + move.to(near.inputs)
+            yield Rows(moved, near.targets + mlp(moved) - mlp(near.inputs), near.weights)
+
+    return Rows.joined(parts(), scratch)

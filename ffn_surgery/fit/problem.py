@@ -1,16 +1,15 @@
 """The problem that one fit solves: an MLP, rows of data, and a measure of error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-CHUNK_ROWS = 4096
+from ffn_surgery.scratch import IN_MEMORY, Scratch
 
-# The share of the identity mixed into the metric: it is estimated from few tokens.
-_METRIC_DAMPING = 0.02
+CHUNK_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,18 @@ class MLP:
 
 @dataclass(frozen=True)
 class Rows:
-    """Inputs (n, d), the outputs wanted for them (n, d), and how much each row counts (n,)."""
+    """Inputs (n, d), the outputs wanted for them (n, d), and how much each row counts (n,).
+
+    All the rows of a fit stay on the CPU, perhaps in files. Only chunks go to the device.
+    """
 
     inputs: Tensor
     targets: Tensor
     weights: Tensor
+
+    @staticmethod
+    def joined(parts: Iterable["Rows"], scratch: Scratch) -> "Rows":
+        return Rows(*scratch.joined((p.inputs, p.targets, p.weights) for p in parts))
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -45,24 +51,32 @@ class Rows:
     def __getitem__(self, index: slice | Tensor) -> "Rows":
         return Rows(self.inputs[index], self.targets[index], self.weights[index])
 
-    def chunks(self) -> Iterator["Rows"]:
-        return (self[start : start + CHUNK_ROWS] for start in range(0, len(self), CHUNK_ROWS))
+    def to(self, device: torch.device | None) -> "Rows":
+        return Rows(self.inputs.to(device), self.targets.to(device), self.weights.to(device))
 
-    def sample(self, count: int, generator: torch.Generator) -> "Rows":
-        return self[torch.randperm(len(self), generator=generator)[:count]]
+    def chunks(self, device: torch.device | None = None) -> Iterator["Rows"]:
+        return (self[i : i + CHUNK_ROWS].to(device) for i in range(0, len(self), CHUNK_ROWS))
+
+    def copied(self, indices: Tensor, scratch: Scratch) -> "Rows":
+        return Rows.joined((self[chunk] for chunk in indices.split(CHUNK_ROWS)), scratch)
+
+    def sample(
+        self, count: int, generator: torch.Generator, scratch: Scratch = IN_MEMORY
+    ) -> "Rows":
+        return self.copied(torch.randperm(len(self), generator=generator)[:count], scratch)
 
     def mean(self, values: Tensor) -> Tensor:
         """The weighted mean of (n, k) values."""
         return self.weights @ values / self.weights.sum()
 
 
-def metric_root(metric: Tensor) -> Tensor:
+def metric_root(metric: Tensor, damping: float) -> Tensor:
     """An invertible R, so that |error @ R|² is the error in the (damped) metric."""
     identity = torch.eye(len(metric), dtype=torch.float64, device=metric.device)
     scale = metric.diagonal().mean()
     if not 0 < scale < torch.inf:
         return identity.float()
-    values, vectors = torch.linalg.eigh(metric.double() / scale + _METRIC_DAMPING * identity)
+    values, vectors = torch.linalg.eigh(metric.double() / scale + damping * identity)
     return (vectors * values.sqrt()).float()
 
 

@@ -1,23 +1,26 @@
-"""Step 4: refine all three matrices with Adam. Only here does the up projection come alive."""
+"""Step 4: refine all three matrices by gradient steps. Only here does up come alive."""
 
 import copy
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from ffn_surgery.fit.coordinates import Coordinates
 from ffn_surgery.fit.problem import CHUNK_ROWS, Rows, relative_error
+from ffn_surgery.fit.stepper import Stepper
 from ffn_surgery.modeling_swiglu import SwiGLU
+from ffn_surgery.products import rough_products
 from ffn_surgery.progress import Advance
-from ffn_surgery.schedule import evenly_spaced, rate_factor
+from ffn_surgery.schedule import rate_factor
+from ffn_surgery.scratch import Scratch
 
 _BATCH_ROWS = 512
+_ROWS_AT_ONCE = 32 * _BATCH_ROWS
 _LEAST_STEPS = 5
-_VALIDATIONS = 6
-_HALVINGS = 3
-
-# Each rate is relative to the scale of what it moves, so one set serves every model.
-_GATE_RATE, _UP_RATE, _DOWN_RATE, _BIAS_RATE = 0.006, 0.003, 0.02, 0.002
+# With few rows, the steps overshoot. A part of the way is then still a gain.
+_SHARES_OF_THE_WAY = 1.0, 0.85, 0.7, 0.5, 0.3, 0.15, 0.05
 
 
 @torch.no_grad()
@@ -27,104 +30,53 @@ def refine(
     validation: Rows,
     root: Tensor,
     epochs: float,
+    boldness: float,
+    damping: float,
     generator: torch.Generator,
+    scratch: Scratch,
     advance: Advance,
 ) -> SwiGLU:
-    """The block with the lowest validation error, which may be `start`."""
-    sample = train.sample(2 * CHUNK_ROWS, generator)
-    coordinates = _Coordinates(start, sample, root)
-    block = coordinates.enter(start)
-    optimizer = _optimizer(block, coordinates.inputs(sample.inputs))
+    """The block with the lowest validation error, which may be `start`.
+
+    `boldness` scales every rate, and `damping` is the Stepper's.
+    """
+    device = root.device
+    sample = train.sample(max(2 * CHUNK_ROWS, 4 * len(root)), generator).to(device)
+    coordinates = Coordinates(start, sample, root)
+    origin, block = coordinates.enter(start), coordinates.enter(start)
+    stepper = Stepper(block, coordinates.rows(sample), damping)
+    train = Rows.joined(map(coordinates.rows, train.chunks(device)), scratch)
+
     steps = max(_LEAST_STEPS, math.ceil(epochs * len(train) / _BATCH_ROWS))
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, steps))
-
-    best, least = start, relative_error(start, validation, root)
-    validations = evenly_spaced(_VALIDATIONS, steps)
-    batches: list[Tensor] = []
-    for step in range(steps):
-        if not batches:
-            order = torch.randperm(len(train), generator=generator).to(root.device)
-            batches = list(order.tensor_split(math.ceil(len(train) / _BATCH_ROWS)))
-        rows = train[batches.pop()]
+    for step, rows in zip(range(steps), _batches(train, device, generator), strict=False):
         with torch.enable_grad():
-            error = block(coordinates.inputs(rows.inputs)) - rows.targets @ root
-            rows.mean(error.square()).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        if step in validations:
-            candidate = coordinates.leave(block)
-            # A NaN compares false, so a run that diverges can never be chosen.
-            if (error_now := relative_error(candidate, validation, root)) < least:
-                best, least = candidate, error_now
+            with rough_products(device):
+                outputs = block(rows.inputs)
+            outputs.backward((outputs.detach() - rows.targets) * rows.weights[:, None] / len(rows))
+        stepper.step(boldness * rate_factor(step, steps))
         advance(1 / steps)
-    # With few rows, the steps may overshoot. A part of the way is then still a gain.
-    for _ in range(_HALVINGS if best is start else 0):
-        for weight, origin in zip(
-            block.parameters(), coordinates.enter(start).parameters(), strict=True
-        ):
-            weight.lerp_(origin, 0.5)
-        if relative_error(candidate := coordinates.leave(block), validation, root) < least:
-            return candidate
-    return best
+
+    inside, identity = coordinates.rows(validation), torch.eye(len(root), device=device)
+    best, least = origin, relative_error(origin, inside, identity)
+    for share in _SHARES_OF_THE_WAY:
+        candidate = copy.deepcopy(origin)
+        for weight, end in zip(candidate.parameters(), block.parameters(), strict=True):
+            weight.lerp_(end, share)
+        # A NaN compares false, so a run that diverges can never be chosen.
+        if (error := relative_error(candidate, inside, identity)) < least:
+            best, least = candidate, error
+        elif best is not origin:
+            break
+    return start if best is origin else coordinates.leave(best)
 
 
-class _Coordinates:
-    """Axes that suit Adam: inputs centred and half whitened, outputs in the Fisher metric."""
+def _batches(train: Rows, device: torch.device, generator: torch.Generator) -> Iterator[Rows]:
+    """Shuffled epochs without end. The rows may be on disk, so many are read at once, in order."""
 
-    def __init__(self, block: SwiGLU, sample: Rows, root: Tensor) -> None:
-        self.root = root
-        self.centre = sample.mean(sample.inputs) * (block.gated.gate_proj.bias is not None)
-        centred = (sample.inputs - self.centre).double()
-        values, vectors = torch.linalg.eigh(centred.T @ centred / len(centred))
-        values = values.clamp(min=0) + max(0.01 * values.median(), 1e-5 * values.mean(), 1e-20)
-        stretch = values**-0.25
-        stretch /= (values * stretch**2).mean().sqrt()
-        self.basis, self.inverse = (vectors * stretch).float(), (vectors / stretch).T.float()
-        up_size = sample.mean(block.gated.up_proj(sample.inputs).square()).sqrt()
-        self.up_size = torch.where(up_size > 1e-6, up_size, 1.0)
+    def shuffled(count: int, size: int) -> tuple[Tensor, ...]:
+        return torch.randperm(count, generator=generator).tensor_split(math.ceil(count / size))
 
-    def inputs(self, x: Tensor) -> Tensor:
-        return (x - self.centre) @ self.basis
-
-    def enter(self, block: SwiGLU) -> SwiGLU:
-        """The same function in these axes, with each up unit scaled to a size of 1 for good."""
-        block = copy.deepcopy(block)
-        up, down = block.gated.up_proj, block.down_proj
-        up.weight.div_(self.up_size[:, None])
-        down.weight.mul_(self.up_size)
-        if up.bias is not None:
-            up.bias.div_(self.up_size)
-        _change_axes(block, self.inverse.T, self.centre, self.root.T)
-        return block.requires_grad_(True)
-
-    def leave(self, block: SwiGLU) -> SwiGLU:
-        block = copy.deepcopy(block).requires_grad_(False)
-        _change_axes(block, self.basis.T, -self.centre @ self.basis, torch.linalg.inv(self.root.T))
-        return block
-
-
-def _change_axes(block: SwiGLU, inward: Tensor, origin: Tensor, outward: Tensor) -> None:
-    """Make `block` compute `outward @ f(inward @ x + origin)`, where it computed `f(x)`."""
-    for linear in (block.gated.gate_proj, block.gated.up_proj):
-        if linear.bias is not None:
-            linear.bias.add_(linear.weight @ origin)
-        linear.weight.copy_(linear.weight @ inward)
-    for tensor in block.down_proj.parameters():
-        tensor.copy_(outward @ tensor)
-
-
-def _optimizer(block: SwiGLU, inputs: Tensor) -> torch.optim.Adam:
-    gate, up, down = block.gated.gate_proj, block.gated.up_proj, block.down_proj
-    gate_size, per_feature = float(gate(inputs).std(0).mean()), inputs.shape[1] ** -0.5
-    down_rate = _DOWN_RATE * float(down.weight.square().mean().sqrt())
-    rates = [
-        (gate.weight, _GATE_RATE * gate_size * per_feature),
-        (gate.bias, _BIAS_RATE * gate_size),
-        (up.weight, _UP_RATE * per_feature),
-        (up.bias, _BIAS_RATE),
-        (down.weight, down_rate),
-        (down.bias, down_rate / 3),
-    ]
-    groups = [{"params": [weight], "lr": rate} for weight, rate in rates if weight is not None]
-    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
+    while True:
+        for group in shuffled(len(train), _ROWS_AT_ONCE):
+            rows = train[group.sort().values].to(device)
+            yield from (rows[batch] for batch in shuffled(len(rows), _BATCH_ROWS))

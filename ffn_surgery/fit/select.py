@@ -8,17 +8,21 @@ from ffn_surgery.fit.solve import NormalEquations
 _UNITS_PER_STEP = 32
 
 
-def select(equations: NormalEquations, root: Tensor, width: int) -> Tensor:
+def select(equations: NormalEquations, root: Tensor, width: int, leverage: Tensor) -> Tensor:
     """The indices of `width` units, in order. `root` is the root of the output's metric."""
     gram, cross = equations.with_ridge(equations.caution.unseen_activity)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+    gram = torch.linalg.cholesky(gram)
+    inverse = torch.cholesky_inverse(gram)
+    del gram
+    factors = leverage**equations.caution.leverage_power
     solution = inverse @ cross @ root.double()
     alive = torch.ones(len(inverse), dtype=torch.bool, device=inverse.device)
     # Two near-copies each look free to drop, so a narrow block drops fewer at a time.
     step = max(1, min(_UNITS_PER_STEP, len(inverse) // 64))
     for surplus in range(len(inverse) - width, 0, -step):
         # The rise in error if a unit goes and all the others are fitted again.
-        cost = (solution.square().sum(1) / inverse.diagonal()).masked_fill(~alive, torch.inf)
+        cost = factors * solution.norm(dim=1).square() / inverse.diagonal()
+        cost.masked_fill_(~alive, torch.inf)
         dropped = cost.topk(min(step, surplus), largest=False).indices
         handover = torch.linalg.solve(inverse[dropped][:, dropped], inverse[dropped]).T
         solution.addmm_(handover, solution[dropped], alpha=-1)

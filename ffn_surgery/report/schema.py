@@ -11,7 +11,7 @@ from ffn_surgery.surgery.site import BlockFit, Plan, Record
 from ffn_surgery.version import __version__
 
 REPORT_NAME = "report.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Metrics = dict[str, float]
 

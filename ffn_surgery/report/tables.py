@@ -1,5 +1,6 @@
 """Results as terminal tables."""
 
+import math
 import re
 from collections import defaultdict
 
@@ -9,14 +10,14 @@ from rich.table import Table
 
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.schema import Evaluation, Metrics, Report, Stage
-from ffn_surgery.surgery.site import Plan
+from ffn_surgery.surgery.site import Inspection, Plan
 
 
-def show(result: Plan | Report | Evaluation) -> None:
+def show(result: Inspection | Report | Evaluation) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
-    if isinstance(result, Plan):
+    if isinstance(result, Inspection):
         _show_plan(console, result)
     elif isinstance(result, Evaluation):
         _show_evaluation(console, result)
@@ -32,7 +33,7 @@ def _table(first: str, *others: str) -> Table:
     return table
 
 
-def _show_plan(console: Console, plan: Plan) -> None:
+def _show_plan(console: Console, plan: Inspection) -> None:
     if plan.sites:
         table = _table("MLP", "activation", "width", "exact", "parameters")
         for site in plan.sites:
@@ -51,6 +52,13 @@ def _show_plan(console: Console, plan: Plan) -> None:
         f"{plan.parameters_before:,} -> {plan.parameters_after:,} parameters ({change:+.3%})"
     )
     console.print(f"Task: {plan.task}. Format: {plan.format}.")
+    if plan.sites:
+        cost = plan.estimate
+        console.print(
+            f"Gate: {plan.sites[0].gate}. Converting takes roughly {cost.memory / 1e9:.1f} GB of "
+            f"memory, {cost.disk / 1e9:.1f} GB of disk and {math.ceil(cost.seconds / 60):,} min"
+            + (", with the weights on disk." if cost.weights_on_disk else ".")
+        )
 
 
 def _show_skipped(console: Console, plan: Plan) -> None:
@@ -65,9 +73,10 @@ def _show_skipped(console: Console, plan: Plan) -> None:
 def _show_report(console: Console, report: Report) -> None:
     stage = report.stages[-1]
     if stage.blocks:
-        table = _table("MLP", "error when solved", "when refined")
+        table = _table("MLP", "error when solved", "when refined", "with up frozen")
         for block in stage.blocks:
-            table.add_row(block.path, f"{block.solved_error:.4f}", f"{block.refined_error:.4f}")
+            errors = block.solved_error, block.refined_error, block.ungated_error
+            table.add_row(block.path, *(f"{error:.4f}" for error in errors))
         console.print(table)
         _show_skipped(console, report.plan)
         console.print()

@@ -1,16 +1,20 @@
 """Replace a model's MLPs one by one, each fitted to make up for the errors of those before it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ffn_surgery.fit.block import fit_block
-from ffn_surgery.fit.solve import ONE_JOB, OPEN_ENDED, PICTURES
-from ffn_surgery.modeling_swiglu import graft
+from ffn_surgery.fit.block import Recipe, fit_block
+from ffn_surgery.fit.caution import ONE_JOB, OPEN_ENDED, PICTURES
+from ffn_surgery.journal import Entry, Journal
+from ffn_surgery.modeling_swiglu import graft, new_block
 from ffn_surgery.precision import flushing_denormals, round_to
+from ffn_surgery.products import fast_products
 from ffn_surgery.progress import log, progress
+from ffn_surgery.scratch import IN_MEMORY, Scratch
 from ffn_surgery.surgery.patching import sharing_weights
 from ffn_surgery.surgery.replay import Replay, can_skip_finished
 from ffn_surgery.surgery.rows import corrective_rows, own_rows, seen_inputs
@@ -22,6 +26,7 @@ from ffn_surgery.tasks.task import Task
 
 # Reading a layer's activations takes about as long as this many epochs of refinement.
 _CAPTURE_COST = 1.7
+_ERRORS = "solved_error", "refined_error", "ungated_error"
 
 
 @flushing_denormals()
@@ -33,63 +38,75 @@ def distil(
     dtype: torch.dtype,
     epochs: float,
     seed: int,
+    scratch: Scratch = IN_MEMORY,
+    journal: Journal | None = None,
 ) -> tuple[PreTrainedModel, list[BlockFit]]:
     """The converted model, which shares all its other weights with the unchanged original."""
-    generator = torch.Generator().manual_seed(seed)
-    measured = sensitivities(original, task, batches, sites, generator)
+    journal, device = journal or Journal(), original.device
+    with fast_products(device):
+        measured = sensitivities(original, task, batches, sites, seed, scratch, journal)
     regular = [site for site in sites if not (site.routed or measured[site].irregular)]
     skip_finished = len(regular) == len(sites) and can_skip_finished(original, batches[0], sites)
     if not skip_finished:
         log("This model's layers cannot be run one at a time, so conversion will be slower.")
     converted = sharing_weights(original)
-    teacher, student = (Replay(m, batches, sites, skip_finished) for m in (original, converted))
-
-    fits = []
+    teacher, student = (
+        Replay(model, batches, sites, skip_finished, scratch) for model in (original, converted)
+    )
+    caution = OPEN_ENDED if task.even else PICTURES if task.reads_images else ONE_JOB
+    budget = 0 if task.even else count_tokens(batches)
     seen: dict[Site, tuple[Tensor, Tensor]] = {}
-    with (
-        progress("Fitting blocks", len(sites) * (_CAPTURE_COST + epochs)) as advance,
-        torch.no_grad(),
-    ):
-        for site in sites:
-            mlp = mlp_at(original, site)
+
+    def fit(index: int, site: Site) -> Entry:
+        nonlocal seen
+        # Each block has its own stream, so a run that resumes draws what an unbroken one does.
+        generator = torch.Generator().manual_seed(seed + 1_000_003 * (index + 1))
+        mlp, sensitivity = mlp_at(original, site), measured[site]
+        with fast_products(device):
             if site in regular:
                 rows = corrective_rows(
                     teacher,
                     student,
                     site,
                     mlp,
-                    measured[site],
+                    sensitivity,
                     task,
                     lambda share: advance(share * _CAPTURE_COST),
                 )
             else:
                 if site not in seen:
                     experts = [s for s in sites if s.routed and s.layer == site.layer]
-                    seen = seen_inputs(
-                        teacher, experts if site.routed else [site], measured, generator
-                    )
-                rows = own_rows(site, mlp, seen, generator)
+                    seen = seen_inputs(teacher, experts if site.routed else [site], measured, seed)
+                rows = own_rows(site, mlp, seen, generator, scratch)
                 advance(_CAPTURE_COST)
-            fitted = fit_block(
-                mlp,
-                rows,
-                measured.pop(site).metric.to(original.device),
-                site.width,
-                epochs,
-                generator,
-                lambda share: advance(share * epochs),
-                caution=OPEN_ENDED if task.even else PICTURES if task.reads_images else ONE_JOB,
-                budget=0 if task.even else count_tokens(batches),
-            )
-            del rows
-            if fitted.refined_error >= fitted.solved_error:
-                log(
-                    f"Refining did not help {site.first}, so it gates nothing yet. Use more tokens."
-                )
-            # Rounded now, so that later blocks correct the rounding too.
-            round_to(fitted.block, dtype)
-            graft(converted, site.spec(), fitted.block)
-            errors = {"solved_error": fitted.solved_error, "refined_error": fitted.refined_error}
+        fitted = fit_block(
+            mlp,
+            rows,
+            sensitivity.metric,
+            sensitivity.leverage,
+            Recipe(site.width, epochs, site.gate, caution, budget),
+            generator,
+            scratch,
+            lambda share: advance(share * epochs),
+        )
+        if fitted.refined_error >= fitted.solved_error:
+            log(f"Refining did not help {site.first}, so it may gate nothing. Use more tokens.")
+        # Rounded now, so that later blocks correct the rounding too.
+        round_to(fitted.block, dtype)
+        errors = {name: torch.tensor(getattr(fitted, name)) for name in _ERRORS}
+        return fitted.block.state_dict() | errors
+
+    fits, shelf = [], scratch.weight_shelf()
+    with (
+        progress("Fitting blocks", len(sites) * (_CAPTURE_COST + epochs)) as advance,
+        torch.no_grad(),
+    ):
+        for index, site in enumerate(sites):
+            entry = journal.recall(f"fitting {site.first}", partial(fit, index, site))
+            errors = {name: float(entry.pop(name)) for name in _ERRORS}
+            block = new_block(site.spec(), device="meta")
+            block.load_state_dict({k: shelf.keep(t) for k, t in entry.items()}, assign=True)
+            graft(converted, site.spec(), block.requires_grad_(False).to(device))
             fits.append(BlockFit(path=site.first, **errors))
     check_grafts(converted, task.subject.probe.inputs, sites)
     return converted, fits

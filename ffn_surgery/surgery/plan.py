@@ -10,14 +10,20 @@ from ffn_surgery.modeling_swiglu import SwiGLU, graft
 from ffn_surgery.surgery.discover import GATED, discover
 from ffn_surgery.surgery.patching import sharing_weights
 from ffn_surgery.surgery.patterns import LEFT_OUT, chosen
-from ffn_surgery.surgery.site import Plan
+from ffn_surgery.surgery.site import Plan, Site
 from ffn_surgery.surgery.trace import noise_from_linears, trace, with_functions_as_modules
 from ffn_surgery.surgery.verify import REPORT_IT, check_grafts
 from ffn_surgery.tasks.task import Probe
+from ffn_surgery.width import chosen_width
 
 
 def make_plan(
-    model: PreTrainedModel, probe: Probe, include: Sequence[str] = (), exclude: Sequence[str] = ()
+    model: PreTrainedModel,
+    probe: Probe,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    width: float | None = None,
+    gate: str = "swiglu",
 ) -> Plan:
     """`model` may be a skeleton: no linear's weights are read. It is left unchanged."""
     architecture = type(model).__name__
@@ -25,11 +31,12 @@ def make_plan(
     with explained(f"Cannot trace {architecture}", REPORT_IT), noise_from_linears(traced):
         sites, skipped = discover(traced, trace(traced, probe.inputs))
     sites, left_out = chosen(sites, include, exclude, model.base_model_prefix)
+    sites = [_shaped(site, width, gate) for site in sites]
 
     rehearsal = sharing_weights(model)
     for site in sites:
         with torch.device("meta"):
-            block = SwiGLU(site.features, site.width)
+            block = SwiGLU(site.features, site.width, gate=gate)
         graft(rehearsal, site.spec(), block)
     with (
         explained(f"{architecture} does not run with SwiGLU blocks", REPORT_IT),
@@ -44,6 +51,22 @@ def make_plan(
         parameters_after=before + sum(s.parameters_after - s.parameters_before for s in sites),
         sites=tuple(sites),
         skipped=(*left_out, *skipped),
+    )
+
+
+def _shaped(site: Site, width: float | None, gate: str) -> Site:
+    site = site.model_copy(update={"gate": gate})
+    if width is None:
+        return site
+    if width > site.hidden or (width > 1 and width % 1):
+        raise SurgeryError(
+            f"--width is {width:g}, and {site.first} has {site.hidden} units.",
+            f"Give a whole number of units up to {site.hidden}, or a share of them such as 0.5.",
+        )
+    exact = width if width > 1 else width * site.hidden
+    units = int(width) if width > 1 else min(site.hidden, chosen_width(exact))
+    return site.with_width(site.hidden if width == 1 else units).model_copy(
+        update={"exact_width": exact}
     )
 
 

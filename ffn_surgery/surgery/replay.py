@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.modeling_swiglu import module_at
+from ffn_surgery.modeling_swiglu import gated_slot, module_at
+from ffn_surgery.scratch import IN_MEMORY, Scratch
 from ffn_surgery.surgery.patching import replaced_forward
 from ffn_surgery.surgery.residual import ResidualWatch
 from ffn_surgery.surgery.site import Site
@@ -47,9 +48,10 @@ class Replay:
         batches: Sequence[Batch],
         sites: Sequence[Site],
         skip_finished: bool,
+        scratch: Scratch = IN_MEMORY,
     ) -> None:
         self.model, self.batches, self.sites = model, batches, list(sites)
-        self.skip_finished = skip_finished
+        self.skip_finished, self.scratch = skip_finished, scratch
         self._finished: set[str] = set()
         # For each batch, the latest output of each stack of layers.
         self._saved: list[dict[str, Any]] = [{} for _ in batches]
@@ -62,10 +64,12 @@ class Replay:
         finishing = {earlier.layer for earlier in self.sites[:settled]} - unsettled - self._finished
         if not self.skip_finished:
             finishing = set()
+        shelf = self.scratch.shelf()
         for batch, saved in zip(self.batches, self._saved, strict=True):
             with ExitStack() as stack:
-                self._fast_forward(stack, saved, finishing)
+                latest = self._fast_forward(stack, saved, finishing)
                 capture = self._capture(stack, site, batch, without_mlp)
+            saved |= tree_map_only(Tensor, shelf.keep, latest)
             yield capture
         self._finished |= finishing
 
@@ -90,9 +94,14 @@ class Replay:
     def _module(self, path: str) -> nn.Module:
         return module_at(self.model, path)
 
-    def _fast_forward(self, stack: ExitStack, saved: dict[str, Any], finishing: set[str]) -> None:
+    def _fast_forward(
+        self, stack: ExitStack, saved: dict[str, Any], finishing: set[str]
+    ) -> dict[str, Any]:
+        """What it returns will hold the outputs of the layers that are finishing."""
+        latest: dict[str, Any] = {}
+
         def save(key: str, module: nn.Module, args: Any, output: Any) -> None:
-            saved[key] = _copy_to("cpu", output)
+            latest[key] = _copy_to("cpu", output)
 
         def constant(output: Any, *args: Any, **kwargs: Any) -> Any:
             return output
@@ -104,6 +113,7 @@ class Replay:
                 stack.enter_context(module.register_forward_hook(partial(save, key)))
             else:
                 stack.enter_context(replaced_forward(module, partial(constant, restored[key])))
+        return latest
 
     @torch.no_grad()
     def _capture(self, stack: ExitStack, site: Site, batch: Batch, without_mlp: bool) -> Capture:
@@ -123,6 +133,8 @@ class Replay:
         if without_mlp:
             stack.enter_context(replaced_forward(first, partial(zeros, site.hidden)))
             stack.enter_context(replaced_forward(second, partial(zeros, site.features)))
+            if gated_slot(site.spec()) == site.first:
+                stack.enter_context(replaced_forward(self._module(site.activation), lambda z: z))
         stack.enter_context(
             first.register_forward_pre_hook(lambda _, x: inputs.append(as_rows(x[0])))
         )
@@ -138,17 +150,23 @@ class Replay:
         return Capture(inputs[0], watch.stream.reshape(inputs[0].shape))
 
 
+def _sketch(rows: Tensor) -> Tensor:
+    mixing = torch.randn(rows.shape[1], 8, generator=torch.Generator().manual_seed(0))
+    return rows @ mixing.to(rows)
+
+
 def can_skip_finished(model: PreTrainedModel, batch: Batch, sites: Sequence[Site]) -> bool:
     """Whether skipping finished layers changes nothing.
 
     It does change things where a layer passes on more than its output. Such a model is run from
     the start for every site, which is slower and always right.
     """
-    expected = observe(model, batch.inputs, [site.first for site in sites], batch.seed)
+    # A sketch of each input is compared, so that memory does not grow with depth.
+    expected = observe(model, batch.inputs, [site.first for site in sites], batch.seed, _sketch)
     replay = Replay(model, [batch], sites, skip_finished=True)
     try:
         return all(
-            agree(capture.inputs, expected[site.first][0], tolerance=1e-5)
+            agree(_sketch(capture.inputs), expected[site.first][0], tolerance=1e-5)
             for site in sites
             for capture in replay.read(site)
         )

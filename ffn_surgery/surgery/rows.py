@@ -1,6 +1,6 @@
 """The rows that one block is fitted to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.fit.problem import CHUNK_ROWS, MLP, Rows
 from ffn_surgery.progress import Advance
+from ffn_surgery.scratch import Scratch
 from ffn_surgery.surgery.replay import Replay
 from ffn_surgery.surgery.sensitivity import Sensitivity, with_floor
 from ffn_surgery.surgery.site import Site
@@ -29,54 +30,54 @@ def corrective_rows(
     advance: Advance,
 ) -> Rows:
     """The student's inputs, and the outputs that would put it back on the teacher's stream."""
-    inputs, targets, spreads, importances = [], [], [], []
-    captures = zip(
-        teacher.batches, teacher.read(site), student.read(site, without_mlp=True), strict=True
-    )
-    for index, (batch, wanted, have) in enumerate(captures):
-        count = len(wanted.inputs)
-        real = sensitivity.real_rows(index, batch, count).to(wanted.inputs.device)
-        aligned = have.inputs.shape == wanted.inputs.shape
-        have = have if aligned else wanted
-        x, target, known = (
-            have.inputs[real],
-            (wanted.stream - have.stream)[real],
-            wanted.inputs[real],
+
+    def parts() -> Iterator[tuple[Tensor, ...]]:
+        captures = zip(
+            teacher.batches, teacher.read(site), student.read(site, without_mlp=True), strict=True
         )
-        _require_finite(site, x, target)
-        # A model that picks its top tokens may pick others once it is changed. Those rows no
-        # longer pair up, so they are aimed at the MLP's own output.
-        strayed = (x - known).square().sum(1) > known.square().sum(1) / 2
-        strayed |= not aligned
-        target[strayed] = mlp(x[strayed])
-        inputs.append(x)
-        targets.append(target)
-        spread = wanted.stream.var(1)
-        if task.reads_images:
-            # Vision transformers give a few patches huge norms, and not always the same ones.
-            spread = spread.maximum(have.stream.var(1))
-        spreads.append(spread[real])
-        importances.append(sensitivity.importance(index, count).to(x)[real])
-        advance(1 / len(teacher.batches))
+        for index, (batch, wanted, have) in enumerate(captures):
+            count = len(wanted.inputs)
+            real = sensitivity.real_rows(index, batch, count).to(wanted.inputs.device)
+            aligned = have.inputs.shape == wanted.inputs.shape
+            have = have if aligned else wanted
+            x, target, known = (
+                have.inputs[real],
+                (wanted.stream - have.stream)[real],
+                wanted.inputs[real],
+            )
+            _require_finite(site, x, target)
+            # A model that picks its top tokens may pick others once it is changed. Those rows no
+            # longer pair up, so they are aimed at the MLP's own output.
+            strayed = (x - known).square().sum(1) > known.square().sum(1) / 2
+            strayed |= not aligned
+            target[strayed] = mlp(x[strayed])
+            spread = wanted.stream.var(1)
+            if task.reads_images:
+                # Vision transformers give a few patches huge norms, and not always the same ones.
+                spread = spread.maximum(have.stream.var(1))
+            yield x, target, spread[real], sensitivity.importance(index, count).to(x)[real]
+            advance(1 / len(teacher.batches))
+
+    inputs, targets, spread, importance = teacher.scratch.joined(parts())
     # Norms divide the stream by its spread, so an error matters less where that is large.
-    spread = torch.cat(spreads)
     weights = (spread.median().clamp(min=1e-12) / spread).clamp(max=_HEAVIEST_ROW)
     if not task.even:
         damping = weights.clamp(max=1) if task.reads_images else 1
-        weights = with_floor(torch.cat(importances)) * damping
-    return Rows(_joined(inputs), _joined(targets), weights)
+        weights = with_floor(importance) * damping
+    return Rows(inputs, targets, weights)
 
 
 def seen_inputs(
     teacher: Replay,
     sites: Sequence[Site],
     sensitivities: dict[Site, Sensitivity],
-    generator: torch.Generator,
+    seed: int,
 ) -> dict[Site, tuple[Tensor, Tensor]]:
     """The teacher's inputs to each of these MLPs over all its calls, and the rows' weights.
 
     Of a batch, no more rows are kept than it has tokens, however many layers share an MLP.
     """
+    generator, shelf = torch.Generator().manual_seed(seed), teacher.scratch.shelf()
     parts: dict[Site, list[tuple[Tensor, Tensor]]] = {site: [] for site in sites}
     for index, (batch, seen) in enumerate(
         zip(teacher.batches, teacher.read_inputs(sites), strict=True)
@@ -84,42 +85,36 @@ def seen_inputs(
         for site, x in seen.items():
             real = sensitivities[site].real_rows(index, batch, len(x)).nonzero()[:, 0]
             kept = real[torch.randperm(len(real), generator=generator)[: batch.tokens]]
-            parts[site].append((x[kept], sensitivities[site].importance(index, len(x))[kept].to(x)))
-    return {
-        site: (torch.cat([x for x, _ in each]), with_floor(torch.cat([w for _, w in each])))
-        for site, each in parts.items()
-    }
+            parts[site].append(
+                (shelf.keep(x[kept]), sensitivities[site].importance(index, len(x))[kept])
+            )
+    joined = {site: teacher.scratch.joined(each) for site, each in parts.items()}
+    return {site: (x, with_floor(importance)) for site, (x, importance) in joined.items()}
 
 
 def own_rows(
-    site: Site, mlp: MLP, seen: dict[Site, tuple[Tensor, Tensor]], generator: torch.Generator
+    site: Site,
+    mlp: MLP,
+    seen: dict[Site, tuple[Tensor, Tensor]],
+    generator: torch.Generator,
+    scratch: Scratch,
 ) -> Rows:
     """For an MLP that layers share or that tokens are routed to: its own outputs are the aim."""
     x, weights = seen[site]
     if others := [inputs for other, (inputs, _) in seen.items() if other != site]:
-        pool = torch.cat(others)
+        (pool,) = scratch.joined([inputs] for inputs in others)
         borrowed = pool[
             torch.randperm(len(pool), generator=generator)[: _BORROWED_ROWS_PER_UNIT * site.hidden]
         ]
-        x = torch.cat([borrowed, x])
+        (x,) = scratch.joined([[borrowed], [x]])
         weights = torch.cat([weights.new_full((len(borrowed),), _BORROWED_WEIGHT), weights])
     if len(x) < 2:
         raise SurgeryError(
             f"The data never reaches {site.first}.", "Give more data, or --exclude it."
         )
     _require_finite(site, x)
-    return Rows(x, torch.cat([mlp(chunk) for chunk in x.split(CHUNK_ROWS)]), weights)
-
-
-def _joined(pieces: list[Tensor]) -> Tensor:
-    """`cat` that lets go of each piece once it is copied, so the rows are not held twice."""
-    joined = pieces[0].new_empty(sum(map(len, pieces)), pieces[0].shape[1])
-    end = len(joined)
-    while pieces:
-        piece = pieces.pop()
-        joined[end - len(piece) : end] = piece
-        end -= len(piece)
-    return joined
+    (targets,) = scratch.joined([mlp(chunk.to(mlp.first))] for chunk in x.split(CHUNK_ROWS))
+    return Rows(x, targets, weights)
 
 
 def _require_finite(site: Site, *tensors: Tensor) -> None:

@@ -1,46 +1,54 @@
-"""Which errors in an MLP's output change the model's predictions: in which rows and directions."""
+"""Which errors in an MLP's output change the model's predictions: by row, direction and unit."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.journal import Entry, Journal
 from ffn_surgery.modeling_swiglu import module_at
 from ffn_surgery.progress import progress
+from ffn_surgery.scratch import Scratch, Shelf
 from ffn_surgery.surgery.site import Site
+from ffn_surgery.surgery.taps import spilling, tapped
 from ffn_surgery.tasks.batch import Batch, count_tokens, take_tokens
 from ffn_surgery.tasks.task import Task
 
-# A (d, d) covariance needs several times d rows. Beyond that, more rows add little.
-_ROWS_PER_FEATURE = 8
-# One draw of a row's gradient is noisy, and errors are not small, so its size is tempered.
-_POWER = 0.5
+# A (d, d) covariance needs several times d rows, and a unit that seldom fires needs more.
+_ROWS_PER_FEATURE, _SHARE_OF_TOKENS, _ENOUGH_TOKENS = 8, 0.1, 32_768
 # Every real row counts for this share of the mean as well, even if no output depends on it.
 _FLOOR = 0.5
+# A unit with this share of the median activity gets half its own leverage and half the usual.
+_DOUBTFUL_ACTIVITY = 0.1
+# A huge unit saturates whatever reads it, so its gradient is tiny though its loss is ruinous.
+_LEAST_LEVERAGE = 0.7
 _LEAST_DISTINCT_ROWS, _TOKENS_PER_DISTINCT_ROW = 128, 1000
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sensitivity:
-    """`metric` is the Fisher metric, (d, d). `sizes` has each row's gradient norm, by batch.
+    """`metric` is the Fisher metric, (d, d). `sizes` has each row's gradient norm, and `counts`
+    how many of those rows each batch gave.
 
-    An MLP is `irregular` if some pass did not call it exactly once.
+    The metric is an average over rows. A unit's `leverage` is how much more its output matters in
+    the rows where it fires. An MLP is `irregular` if some pass did not call it exactly once.
     """
 
     metric: Tensor
-    sizes: dict[int, Tensor] = field(default_factory=dict)
-    irregular: bool = False
-    distinct: set[float] = field(default_factory=set)
+    leverage: Tensor
+    sizes: Tensor
+    counts: Tensor
+    irregular: Tensor
 
     def _measured(self, index: int, count: int) -> Tensor | None:
-        sizes = self.sizes.get(index)
-        return sizes if sizes is not None and len(sizes) == count else None
+        start = int(self.counts[:index].sum())
+        return self.sizes[start : start + count] if self.counts[index] == count else None
 
     def real_rows(self, index: int, batch: Batch, count: int) -> Tensor:
         """Padding has no gradient, wherever and in whatever order an MLP sees it."""
@@ -48,8 +56,9 @@ class Sensitivity:
         return torch.ones(count, dtype=torch.bool) if sizes is None else sizes > 0
 
     def importance(self, index: int, count: int) -> Tensor:
+        """One draw of a gradient is noisy, and errors are not small, so this is not squared."""
         sizes = self._measured(index, count)
-        return torch.zeros(count) if sizes is None else sizes ** (2 * _POWER)
+        return torch.zeros(count) if sizes is None else sizes
 
 
 def with_floor(importance: Tensor) -> Tensor:
@@ -58,65 +67,144 @@ def with_floor(importance: Tensor) -> Tensor:
     return weights / weights.mean()
 
 
+def gradient_tokens(tokens: int, features: int, even: bool) -> int:
+    """Where tokens differ in how much they matter, as a class token does, all are measured."""
+    wanted = max(_ROWS_PER_FEATURE * features, min(_ENOUGH_TOKENS, int(_SHARE_OF_TOKENS * tokens)))
+    return min(tokens, wanted) if even else tokens
+
+
+class _Meter:
+    """Sums over the gradients at one site."""
+
+    def __init__(self, site: Site, even: bool, shelf: Shelf) -> None:
+        self.even, self.counting, self.irregular = even, True, False
+        self.metric = shelf.keep(torch.zeros(site.features, site.features))
+        # Of each unit's square, of its gradient's square, and of their product.
+        self.activity, self.slope, self.effect = torch.zeros(3, site.hidden, dtype=torch.float64)
+        self.sizes: list[Tensor] = []
+        self.counts: list[int] = []
+        self.distinct: set[float] = set()
+        self.calls: list[Tensor] = []
+
+    def before(self, module: object, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        call = len(self.calls)
+
+        def watch(units: Tensor, gradient: Tensor) -> None:
+            sizes = self.calls[call].to(units)
+            if self.counting and sizes.any():
+                usual = sizes[sizes > 0].median()
+                weights = (sizes / usual).clamp(max=1) if self.even else sizes
+                squares, slopes = units.square(), self._tempered(gradient, sizes).square()
+                self.activity += (weights @ squares).cpu()
+                self.slope += slopes.sum(0).cpu()
+                self.effect += slopes.mul_(squares).sum(0).cpu()
+
+        return tapped(args[0], watch), *args[1:]
+
+    def after(self, module: object, args: object, output: Tensor) -> Tensor:
+        if len(self.distinct) < _LEAST_DISTINCT_ROWS:
+            self.distinct.update(output.detach().sum(-1).flatten()[:1000].tolist())
+        call = len(self.calls)
+        self.calls.append(torch.zeros(output.shape[:-1].numel()))
+
+        def watch(_: Tensor, gradient: Tensor) -> None:
+            sizes = gradient.norm(dim=1)
+            self.calls[call] = sizes.cpu()
+            if self.counting:
+                gradient = self._tempered(gradient, sizes)
+                self.metric += (gradient.T @ gradient).cpu()
+
+        return tapped(output, watch)
+
+    def _tempered(self, gradient: Tensor, sizes: Tensor) -> Tensor:
+        return gradient if self.even else gradient * sizes.clamp(min=1e-20).rsqrt()[:, None]
+
+    def end_batch(self, measured: bool) -> None:
+        self.irregular |= measured and len(self.calls) != 1
+        self.sizes += self.calls
+        self.counts.append(sum(map(len, self.calls)))
+        self.calls = []
+
+    def result(self) -> Sensitivity:
+        felt = self.effect / self.slope.clamp(min=1e-300)
+        felt *= self.activity.sum() / felt.sum()
+        doubt = _DOUBTFUL_ACTIVITY * self.activity.median() + 1e-6 * self.activity.mean()
+        leverage = (felt + doubt) / (self.activity + doubt)
+        leverage = (leverage / leverage.median()).nan_to_num(1, 1, 1).clamp(_LEAST_LEVERAGE).float()
+        sizes = torch.cat([torch.zeros(0), *self.sizes])
+        return Sensitivity(
+            self.metric, leverage, sizes, torch.tensor(self.counts), torch.tensor(self.irregular)
+        )
+
+
 def sensitivities(
     model: PreTrainedModel,
     task: Task,
     batches: Sequence[Batch],
     sites: Sequence[Site],
-    generator: torch.Generator,
+    seed: int,
+    scratch: Scratch,
+    journal: Journal,
 ) -> dict[Site, Sensitivity]:
-    """Where tokens differ in how much they matter, as a class token does, all are measured."""
-    rows = _ROWS_PER_FEATURE * max(site.features for site in sites)
-    leading = len(take_tokens(batches, rows)) if task.even else len(batches)
-    measured = [index for index, batch in enumerate(batches) if index < leading or batch.padded]
-    found = {site: Sensitivity(torch.zeros(site.features, site.features)) for site in sites}
-    # The gradient of a zero added to the output is safe from in-place steps on that output.
-    taps: dict[Site, list[Tensor]] = defaultdict(list)
+    def measure() -> Entry:
+        meters = _measure(model, task, batches, sites, seed, scratch)
+        _require_exercised(meters, count_tokens(batches))
+        return {
+            f"{index} {field}": tensor
+            for index, meter in enumerate(meters.values())
+            for field, tensor in vars(meter.result()).items()
+        }
 
-    def tap(site: Site, module: object, args: object, output: Tensor) -> Tensor:
-        if len(found[site].distinct) < _LEAST_DISTINCT_ROWS:
-            found[site].distinct.update(output.detach().sum(-1).flatten()[:1000].tolist())
-        taps[site].append(torch.zeros_like(output, requires_grad=True))
-        return output + taps[site][-1]
+    fields: dict[int, Entry] = defaultdict(dict)
+    shelf = scratch.shelf()
+    for key, tensor in journal.recall("measuring sensitivity", measure).items():
+        index, field = key.split()
+        fields[int(index)][field] = shelf.keep(tensor)
+    return {site: Sensitivity(**fields[index]) for index, site in enumerate(sites)}
 
+
+def _measure(
+    model: PreTrainedModel,
+    task: Task,
+    batches: Sequence[Batch],
+    sites: Sequence[Site],
+    seed: int,
+    scratch: Scratch,
+) -> dict[Site, _Meter]:
+    tokens = gradient_tokens(count_tokens(batches), max(s.features for s in sites), task.even)
+    leading = len(take_tokens(batches, tokens))
+    wanted = [index < leading or batch.padded for index, batch in enumerate(batches)]
+    shelf, generator = scratch.weight_shelf(), torch.Generator().manual_seed(seed)
+    meters = {site: _Meter(site, task.even, shelf) for site in sites}
     with ExitStack() as stack, torch.enable_grad():
-        advance = stack.enter_context(progress("Measuring sensitivity", len(measured)))
-        for site in sites:
-            hook = partial(tap, site)
-            stack.enter_context(module_at(model, site.second).register_forward_hook(hook))
-        for index in measured:
-            taps.clear()
-            # A batch that is measured only for its padding leaves the random stream alone.
-            draws = generator if index < leading else torch.Generator().manual_seed(index)
-            loss = task.loss.probe(task.predict(model, batches[index]), draws)
-            if loss.requires_grad:
-                loss.backward(inputs=[each for calls in taps.values() for each in calls])
-            for site, sensitivity in found.items():
-                sensitivity.irregular |= len(taps[site]) != 1
-                if taps[site]:
-                    gradient = torch.cat([_gradient(each) for each in taps[site]])
-                    sizes = sensitivity.sizes[index] = gradient.norm(dim=1).cpu()
-                    if not task.even:
-                        gradient *= (sizes.clamp(min=1e-20) ** (_POWER - 1)).to(gradient)[:, None]
-                    if index < leading:
-                        sensitivity.metric += (gradient.T @ gradient).cpu()
-            advance(1)
-    _require_exercised(found, count_tokens(batches))
-    return found
+        advance = stack.enter_context(progress("Measuring sensitivity", sum(wanted)))
+        for site, meter in meters.items():
+            second = module_at(model, site.second)
+            stack.enter_context(second.register_forward_pre_hook(meter.before))
+            stack.enter_context(second.register_forward_hook(meter.after))
+        for index, (batch, measured) in enumerate(zip(batches, wanted, strict=True)):
+            if measured:
+                with spilling(model, scratch):
+                    predicted = task.predict(model, batch)
+                loss = task.loss.probe(predicted, generator)
+                if loss.requires_grad:
+                    loss.backward()
+                del predicted, loss
+                advance(1)
+            for meter in meters.values():
+                meter.end_batch(measured)
+                # Later batches are measured only to find their padding.
+                meter.counting = index + 1 < leading
+    return meters
 
 
-def _gradient(tap: Tensor) -> Tensor:
-    gradient = torch.zeros_like(tap) if tap.grad is None else tap.grad
-    return gradient.reshape(-1, tap.shape[-1]).nan_to_num(0, 0, 0)
-
-
-def _require_exercised(found: dict[Site, Sensitivity], tokens: int) -> None:
+def _require_exercised(meters: dict[Site, _Meter], tokens: int) -> None:
     """A tower that the data hardly reaches would be fitted to nothing, and measured on the same."""
     least = max(1, min(_LEAST_DISTINCT_ROWS, tokens // _TOKENS_PER_DISTINCT_ROW))
-    for site, sensitivity in found.items():
-        if not site.routed and len(sensitivity.distinct) < least:
+    for site, meter in meters.items():
+        if not site.routed and len(meter.distinct) < least:
             raise SurgeryError(
-                f"The data gives {site.first} only {len(sensitivity.distinct)} different inputs.",
+                f"The data gives {site.first} only {len(meter.distinct)} different inputs.",
                 "Give data that varies what this part of the model sees, or leave the part as it "
                 f"is with `--exclude {site.layer.rpartition('.')[0]}`.",
             )

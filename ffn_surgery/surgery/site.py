@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from ffn_surgery.width import parameter_count
+
 CUSTOM = "custom"
 
 
@@ -31,11 +33,16 @@ class Site(Record):
     parameters_before: int
     parameters_after: int
     routed: bool = False
+    gate: str = "swiglu"
+
+    def with_width(self, width: int) -> "Site":
+        count = parameter_count(self.features, width, self.bias, self.down_bias, gated=True)
+        return self.model_copy(update={"width": width, "parameters_after": count})
 
     def spec(self) -> dict[str, Any]:
         """What `graft` needs. It is kept in the converted model's config.json."""
         needed = {"first", "activation", "second", "features", "width", "bias", "down_bias"}
-        return self.model_dump(include=needed)
+        return self.model_dump(include={*needed, "gate"})
 
 
 class Skipped(Record):
@@ -56,8 +63,25 @@ class Plan(Record):
 
 
 class BlockFit(Record):
-    """Relative errors in the Fisher metric, on rows kept out of the fit."""
+    """Relative errors in the Fisher metric, on rows kept out of the fit.
+
+    `ungated_error` is with up frozen at its mean. Reports before format 3 lack it.
+    """
 
     path: str
     solved_error: float
     refined_error: float
+    ungated_error: float | None = None
+
+
+class Estimate(Record):
+    """Roughly what `convert` would take on this machine, in bytes and seconds."""
+
+    memory: int
+    disk: int
+    seconds: float
+    weights_on_disk: bool
+
+
+class Inspection(Plan):
+    estimate: Estimate

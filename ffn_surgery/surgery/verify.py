@@ -1,19 +1,18 @@
 """Checks that an MLP is what the trace took it for, and that a graft does what it should."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers import PreTrainedModel
 
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.fit.problem import MLP
 from ffn_surgery.forward import float_outputs, run, unmasked
-from ffn_surgery.modeling_swiglu import gated_slot, module_at
+from ffn_surgery.modeling_swiglu import GATES, gated_slot, module_at
 from ffn_surgery.surgery.linears import bias_of, weight_of
 from ffn_surgery.surgery.patching import replaced_forward
 from ffn_surgery.surgery.site import Site
@@ -38,13 +37,17 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 def observe(
-    model: PreTrainedModel, inputs: Mapping[str, Any], paths: Sequence[str], seed: int = 0
+    model: PreTrainedModel,
+    inputs: Mapping[str, Any],
+    paths: Sequence[str],
+    seed: int = 0,
+    kept: Callable[[Tensor], Tensor] = lambda rows: rows,
 ) -> dict[str, tuple[Tensor, Tensor]]:
     """The input and output of each of these modules in one forward pass, as (rows, features)."""
     seen = {}
 
     def record(path: str, module: object, args: tuple[Tensor, ...], output: Tensor) -> None:
-        seen[path] = as_rows(args[0]), as_rows(output)
+        seen[path] = kept(as_rows(args[0])), kept(as_rows(output))
 
     with ExitStack() as stack, torch.no_grad():
         for path in paths:
@@ -80,7 +83,9 @@ def check_mlps(model: PreTrainedModel, inputs: Mapping[str, Any], sites: Sequenc
     seen = observe(model, inputs, [path for site in sites for path in (site.first, site.second)])
     for site in sites:
         # Routing decides which experts run, and their siblings vouch for the rest.
-        if site.first in seen and not agree(
+        if site.routed and site.first not in seen:
+            continue
+        if site.first not in seen or not agree(
             mlp_at(model, site)(seen[site.first][0]), seen[site.second][1]
         ):
             raise SurgeryError(f"{site.first} does not compute a plain MLP.", REPORT_IT)
@@ -95,6 +100,6 @@ def check_grafts(model: PreTrainedModel, inputs: Mapping[str, Any], sites: Seque
         if site.routed and down not in seen:
             continue
         if down not in seen or not agree(
-            seen[down][0], functional.silu(seen[gate][1]) * seen[up][1]
+            seen[down][0], GATES[site.gate](seen[gate][1]) * seen[up][1]
         ):
-            raise SurgeryError(f"After the graft, {down} is not fed silu(gate) * up.", REPORT_IT)
+            raise SurgeryError(f"After the graft, {down} is not fed the gated product.", REPORT_IT)

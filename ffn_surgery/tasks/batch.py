@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from ffn_surgery.config import FitOptions
 from ffn_surgery.forward import run
+from ffn_surgery.journal import Journal
 from ffn_surgery.progress import log
+from ffn_surgery.scratch import IN_MEMORY, Scratch
 
 NO_TARGET = -100
 
@@ -82,18 +84,25 @@ class Corpus:
 
 @dataclass(frozen=True)
 class Demand:
-    """What a command wants of its data. Each `purpose` draws a different sample."""
+    """What a command wants of its data. Each `purpose` draws a different sample.
+
+    Images and clips may wait in `scratch`, and text that a model wrote in `journal`.
+    """
 
     purpose: str
     least_tokens: int
     held_out_tokens: int
+    scratch: Scratch = IN_MEMORY
+    journal: Journal = field(default_factory=Journal)
 
     @classmethod
-    def of(cls, options: FitOptions, purpose: str, least_tokens: int) -> "Demand":
+    def of(cls, options: FitOptions, purpose: str, least_tokens: int, **stores: Any) -> "Demand":
         """A budget that the user chose is honoured, even below what data must otherwise give."""
         if options.tokens < least_tokens:
             log(f"{options.tokens:,} tokens are too few for a good fit; this is only a trial run.")
-        return cls(purpose, min(least_tokens, options.tokens // 2), options.held_out_tokens)
+        return cls(
+            purpose, min(least_tokens, options.tokens // 2), options.held_out_tokens, **stores
+        )
 
     def shortfall(self, tokens: int) -> str:
         return (

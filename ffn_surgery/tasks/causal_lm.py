@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -16,6 +17,7 @@ from ffn_surgery.data.sources import no_text, public_name
 from ffn_surgery.data.tokens import distinct_contexts, read_tokens
 from ffn_surgery.data.windows import benchmark_windows, windows
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.progress import log
 from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
 from ffn_surgery.tasks.losses import NEXT_TOKEN_KL
 from ffn_surgery.tasks.sampling import sample_tokens
@@ -69,6 +71,8 @@ class CausalLM(TokenTask):
             if not text.strip():
                 raise no_text(options.data or "")
             stream = self.checked_ids(torch.tensor(self._ids([text])[0]))
+            if len(stream) > options.tokens:
+                log(f"Measuring on {options.tokens:,} tokens of a longer text; --tokens sets that.")
             cut = benchmark_windows(
                 stream, options.tokens, length, options.batch_tokens, self._opening()
             )
@@ -95,7 +99,8 @@ class CausalLM(TokenTask):
         options, tokens = self.options, self.options.tokens
         if demand.is_test and "tokens" not in options.model_fields_set:
             tokens = _SAMPLED_TEST_TOKENS
-        stream = sample_tokens(
+        write = partial(
+            sample_tokens,
             model,
             start=[*self._opening(), *self._separator(), 0][0],
             vocabulary=min(len(self.tokenizer), self.config.get_text_config().vocab_size),
@@ -105,6 +110,7 @@ class CausalLM(TokenTask):
             salt=f"{demand.purpose} {options.seed}",
             team=team,
         )
+        stream = demand.journal.recall("sampling text", lambda: {"ids": write()})["ids"]
         source = "text sampled from the original"
         return self._corpus(stream[:tokens], stream[tokens:], tokens, length, source)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.data.windows import padded
+from ffn_surgery.scratch import Shelf
 from ffn_surgery.tasks.batch import Batch
 
 DECODER_IDS = "decoder_input_ids"
@@ -68,20 +69,28 @@ def joined_inputs(group: Sequence[Example]) -> dict[str, Any]:
     return inputs
 
 
+def shelved(inputs: dict[str, Any], shelf: Shelf) -> dict[str, Any]:
+    """Pixels and sound are large. Token ids are not worth a write."""
+    return {
+        name: shelf.keep(value) if torch.is_tensor(value) and value.is_floating_point() else value
+        for name, value in inputs.items()
+    }
+
+
 def batches(
-    examples: Sequence[Example], tokens: int, constants: dict[str, Any], seed: int
+    examples: Sequence[Example], tokens: int, constants: dict[str, Any], seed: int, shelf: Shelf
 ) -> list[Batch]:
     """In random order. `constants` are passed to the model with every batch."""
     groups = [[examples[index] for index in group] for group in alike(examples, tokens)]
     random.Random(seed).shuffle(groups)
-    return [_batch(group, constants, index) for index, group in enumerate(groups)]
+    return [_batch(group, constants, index, shelf) for index, group in enumerate(groups)]
 
 
-def _batch(group: Sequence[Example], constants: dict[str, Any], seed: int) -> Batch:
+def _batch(group: Sequence[Example], constants: dict[str, Any], seed: int, shelf: Shelf) -> Batch:
     masks = [example.mask for example in group if example.mask is not None]
     targets = [example.targets for example in group if example.targets is not None]
     return Batch(
-        joined_inputs(group) | constants,
+        shelved(joined_inputs(group), shelf) | constants,
         examples=len(group),
         tokens=sum(example.tokens for example in group),
         padded=len(set(map(len, masks))) > 1,

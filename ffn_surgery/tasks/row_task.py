@@ -16,7 +16,7 @@ from ffn_surgery.progress import log
 from ffn_surgery.tasks import inputs
 from ffn_surgery.tasks.batch import Corpus, Demand
 from ffn_surgery.tasks.drawing import Drawing
-from ffn_surgery.tasks.examples import Example, batches
+from ffn_surgery.tasks.examples import Example, batches, shelved
 from ffn_surgery.tasks.layout import Layout, data_needed, find_layout, media_kinds
 from ffn_surgery.tasks.long_rows import long_clips, long_texts
 from ffn_surgery.tasks.task import Prepare, Task
@@ -49,7 +49,13 @@ class RowTask(Task):
         layout = find_layout(
             table.columns, self.subject.probe, options, self.target_names, self.text_columns
         )
-        drawing = Drawing(lambda row: self._encoded(row, layout))
+        shelf = demand.scratch.shelf()
+        drawing = Drawing(
+            lambda row: [
+                replace(example, inputs=shelved(example.inputs, shelf))
+                for example in self._encoded(row, layout)
+            ]
+        )
         rows = drawing.without_blanks(table.rows, () if layout.media else layout.texts)
         selection = select_rows(
             rows,
@@ -80,7 +86,7 @@ class RowTask(Task):
                     parts = [self.complete(part, model, team) for part in parts]
                 parts[0] = parts[0] if demand.is_test else self.for_fitting(parts[0])
             fitted, kept = (
-                batches(part, self.batch_tokens(), constants, options.seed) for part in parts
+                batches(part, self.batch_tokens(), constants, options.seed, shelf) for part in parts
             )
             longest = max(fitted, key=lambda batch: batch.tokens / batch.examples)
             cure = "Lower --max-length, and check that the data and the processor suit the model."

@@ -1,0 +1,56 @@
+"""Finished work, kept on disk so that a run which was killed does not repeat it."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ffn_surgery.errors import explained
+from ffn_surgery.progress import log
+
+Entry = dict[str, Tensor]
+
+_FORMAT_VERSION = "1"
+
+
+class Journal:
+    """An entry is named by a hash of all that it depends on, so a stale one is never used."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+        self._hash = hashlib.sha256(_FORMAT_VERSION.encode())
+
+    def depends_on(self, *facts: object) -> None:
+        """From now on, entries are those of a run that had these tensors and values too."""
+        for leaf in tree_leaves(facts):
+            if isinstance(leaf, Tensor):
+                self._hash.update(leaf.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            self._hash.update(repr(getattr(leaf, "shape", leaf)).encode())
+
+    def recall(self, name: str, work: Callable[[], Entry]) -> Entry:
+        """What `work` returns, or returned in an earlier run."""
+        if self.folder is None:
+            return work()
+        key = hashlib.sha256(self._hash.digest() + name.encode()).hexdigest()[:24]
+        path = self.folder / f"{key}.safetensors"
+        if path.is_file():
+            log(f"Resuming: {name} is done already")
+            with explained(f"{path} is damaged", "Delete it, and run this again."):
+                return {part: tensor.clone() for part, tensor in load_file(path).items()}
+        entry = work()
+        with explained(f"Cannot write to {self.folder}", "Free some space, and run this again."):
+            self.folder.mkdir(exist_ok=True)
+            unfinished = path.with_suffix(".unfinished")
+            tensors = {part: tensor.contiguous() for part, tensor in entry.items()}
+            save_file(tensors, unfinished, {"format_version": _FORMAT_VERSION})
+            unfinished.replace(path)
+        return entry
+
+    def discard(self) -> None:
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,133 @@
+"""Tensors that live in temporary files, so that memory grows with neither the data nor the model.
+
+Each file is mapped into memory. Its tensors work like any others, and the system reads their pages
+when they are used. The files have no name, so even a killed run leaves none behind.
+"""
+
+import mmap
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from ffn_surgery.errors import explained
+
+# Once this much more of the files is resident, their pages are handed back to the system's cache.
+RESIDENT_BYTES = 400 << 20
+_SECONDS_BETWEEN_LOOKS = 0.02
+_ALIGNMENT, _SMALLEST_FILE, _LARGEST_FILE = 64, 1 << 24, 1 << 32
+
+
+class Scratch:
+    """Without a folder everything stays in memory. Weights go to files only if `holds_weights`."""
+
+    def __init__(self, folder: Path | None = None, holds_weights: bool = False) -> None:
+        self.folder, self.holds_weights = folder, holds_weights
+        self._maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def trimmed(self) -> Iterator[None]:
+        """Cached pages count as a process's own until it lets go, and schedulers kill for that."""
+        done, process = threading.Event(), psutil.Process()
+
+        def trim() -> None:
+            floor = process.memory_info().shared
+            while not done.wait(_SECONDS_BETWEEN_LOOKS):
+                if process.memory_info().shared > floor + RESIDENT_BYTES:
+                    self._let_go()
+                    floor = process.memory_info().shared
+                floor = min(floor, process.memory_info().shared)
+
+        if psutil.LINUX:
+            threading.Thread(target=trim, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _let_go(self) -> None:
+        with self._lock:
+            for pages in self._maps:
+                pages.madvise(mmap.MADV_DONTNEED)
+
+    def shelf(self) -> "Shelf":
+        return Shelf(self)
+
+    def weight_shelf(self) -> "Shelf":
+        return Shelf(self if self.holds_weights else IN_MEMORY)
+
+    def joined(self, parts: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+        """On the CPU, the `cat` of every part's first tensor, of every second, and so on."""
+        if self.folder is None:
+            return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
+        with ExitStack() as stack:
+            files: list[IO[bytes]] = []
+            for part in parts:
+                files = files or [stack.enter_context(self.file()) for _ in part]
+                for file, tensor in zip(files, part, strict=True):
+                    self.write(file, tensor)
+            return [
+                torch.frombuffer(self.mapped(file), dtype=like.dtype).view(-1, *like.shape[1:])
+                if file.tell()
+                else like.cpu()
+                for file, like in zip(files, part, strict=True)
+            ]
+
+    def file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self.folder)
+
+    def write(self, file: IO[bytes], tensor: Tensor) -> None:
+        """Not through the map, where a full disk would kill the process with no message."""
+        data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+        with explained(f"Cannot write to {self.folder}", "Free some space, and run this again."):
+            file.write(data)
+            file.flush()
+
+    def mapped(self, file: IO[bytes]) -> mmap.mmap:
+        pages = mmap.mmap(file.fileno(), 0)
+        with self._lock:
+            self._maps.add(pages)
+        return pages
+
+
+IN_MEMORY = Scratch()
+
+
+class Shelf:
+    """For tensors with about the same lifetime: a file is freed when all its tensors are."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch, self._size, self._used = scratch, 0, 0
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """The same values on the CPU. In memory, that may be the tensor itself."""
+        if self._scratch.folder is None or not tensor.numel():
+            return tensor.cpu()
+        if self._used + tensor.nbytes > self._size:
+            # Each file takes a descriptor, so they grow.
+            self._size = max(tensor.nbytes, _SMALLEST_FILE, min(2 * self._size, _LARGEST_FILE))
+            self._file, self._used = self._scratch.file(), 0
+            weakref.finalize(self, self._file.close)
+            self._file.truncate(self._size)
+            self._pages = self._scratch.mapped(self._file)
+        self._file.seek(offset := self._used)
+        self._scratch.write(self._file, tensor)
+        self._used += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        flat = torch.frombuffer(
+            self._pages, dtype=tensor.dtype, count=tensor.numel(), offset=offset
+        )
+        return flat.view(tensor.shape)
+
+    def take_weights(self, module: nn.Module, dtype: torch.dtype) -> None:
+        """Those that are not yet on the CPU in `dtype`."""
+        for weight in module.parameters():
+            if weight.dtype != dtype or not weight.is_cpu:
+                weight.data = self.keep(weight.data.to(dtype))

@@ -1,0 +1,85 @@
+"""What a conversion will take, counted from the plan."""
+
+import time
+
+import torch
+from torch import nn
+
+from ffn_surgery.config import InspectOptions
+from ffn_surgery.fit.block import SOLVE_ROWS_PER_UNIT
+from ffn_surgery.memory import available_memory
+from ffn_surgery.products import fast_products
+from ffn_surgery.scratch import RESIDENT_BYTES
+from ffn_surgery.surgery.sensitivity import gradient_tokens
+from ffn_surgery.surgery.site import Estimate, Plan
+
+_LIBRARY_BYTES = 700 << 20
+# The share of a large product's speed that a conversion keeps up.
+_EFFICIENCY = 0.7
+# Decoding a token costs about this many forward passes over it.
+_SAMPLING_COST = 2.5
+
+
+def estimate(
+    plan: Plan, skeleton: nn.Module, options: InspectOptions, even: bool, device: torch.device
+) -> Estimate:
+    """`even` is the task's. Data with fewer tokens than were asked for takes less."""
+    features = max((site.features for site in plan.sites), default=0)
+    hidden = max((site.hidden for site in plan.sites), default=0)
+    head = max((m.out_features for m in skeleton.modules() if isinstance(m, nn.Linear)), default=0)
+    blocks = sum(site.parameters_after for site in plan.sites)
+
+    solving = 3 * 8 * hidden**2 + 4 * 4 * 4096 * hidden
+    predicting = 5 * 4 * options.batch_tokens * head + 2 * RESIDENT_BYTES
+    working = _LIBRARY_BYTES + RESIDENT_BYTES + max(solving, predicting)
+    # The original, the blocks, and the export once it is loaded to be checked.
+    weights = 4 * (plan.parameters_before + blocks + plan.parameters_after)
+    on_disk = working + weights > (options.memory or available_memory())
+    # Two models' layer outputs, old and new; and the rows as read, balanced and whitened.
+    activations = 4 * options.tokens * features * (7 if even else 14)
+    stored = 4 * (blocks + plan.parameters_after)
+    return Estimate(
+        memory=working + weights * (not on_disk),
+        disk=activations + stored + weights * on_disk,
+        seconds=round(2 * _products(plan, skeleton, options, even, head) / _speed(device)),
+        weights_on_disk=on_disk,
+    )
+
+
+def least_disk(plan: Plan, dtype: torch.dtype, cost: Estimate) -> int:
+    """What is certain to be needed, however little data there is and whatever is already done."""
+    weights = 4 * (plan.parameters_before + plan.parameters_after) * cost.weights_on_disk
+    return plan.parameters_after * dtype.itemsize + weights
+
+
+def _products(
+    plan: Plan, skeleton: nn.Module, options: InspectOptions, even: bool, head: int
+) -> float:
+    """Multiplications in all, as if every token went through every layer."""
+    tables = sum(m.weight.numel() for m in skeleton.modules() if isinstance(m, nn.Embedding))
+    features = max((site.features for site in plan.sites), default=0)
+    mlps = sum(site.parameters_before for site in plan.sites)
+    blocks = sum(site.parameters_after for site in plan.sites)
+    body = plan.parameters_before - tables
+    forward, tokens = body + head * features, options.tokens
+    passes: float = 2 * gradient_tokens(tokens, features, even) + 2 * options.held_out_tokens
+    passes += _SAMPLING_COST * tokens * (even and not options.data)
+    solves = sum(
+        min(tokens, SOLVE_ROWS_PER_UNIT * site.hidden * (2 - even)) * site.hidden**2
+        + 3 * site.hidden**3
+        for site in plan.sites
+    )
+    replays, steps = 3 * body - 2 * mlps + blocks, 7 / 3 * blocks * options.epochs
+    return forward * passes + tokens * (replays + steps) + solves
+
+
+def _speed(device: torch.device) -> float:
+    """Operations a second."""
+    size, times = 512 if device.type == "cpu" else 4096, []
+    x = torch.ones(size, size, device=device)
+    with fast_products(device):
+        for _ in range(8):
+            started = time.perf_counter()
+            nn.functional.linear(x, x, None)[0, 0].item()
+            times.append(time.perf_counter() - started)
+    return _EFFICIENCY * 2 * size**3 / min(times)

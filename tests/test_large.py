@@ -1,0 +1,176 @@
+"""Weights and activations on disk, and runs that are killed."""
+
+import subprocess
+import sys
+import time
+
+import kinds
+import psutil
+import pytest
+import tiny
+import torch
+from helpers import write_jsonl
+from safetensors.torch import load_file
+
+import ffn_surgery
+from ffn_surgery import SurgeryError, scratch
+from ffn_surgery.memory import available_memory
+from ffn_surgery.surgery import distil, taps
+from ffn_surgery.tasks import causal_lm
+
+
+def same_weights(one, other):
+    one, other = (load_file(folder / "model.safetensors") for folder in (one, other))
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_weights_on_disk_give_the_same_model(dtype, data, tmp_path, monkeypatch, capsys):
+    source = tiny.save(tiny.model("gpt2").to(dtype), tmp_path / "source", max_shard_size="50KB")
+    ffn_surgery.convert(source, tmp_path / "memory", data=data, **tiny.QUICK)
+    assert "from disk" not in capsys.readouterr().err
+    monkeypatch.setattr(taps, "RESIDENT_BYTES", 0)
+    ffn_surgery.convert(source, tmp_path / "disk", data=data, memory="1MB", **tiny.QUICK)
+    assert "from disk" in capsys.readouterr().err
+    assert same_weights(tmp_path / "memory", tmp_path / "disk")
+    assert [path.name for path in (tmp_path / "disk.work").iterdir()] == ["original.json"]
+
+
+@pytest.mark.parametrize("name", ["sentiment", "translation", "photos", "speech"])
+def test_other_kinds_of_model_convert_from_disk(name, tmp_path, monkeypatch):
+    source, options = kinds.checkpoint(name, tmp_path)
+    ffn_surgery.convert(source, tmp_path / "memory", **options, **kinds.QUICK)
+    monkeypatch.setattr(taps, "RESIDENT_BYTES", 0)
+    ffn_surgery.convert(source, tmp_path / "disk", memory="1MB", **options, **kinds.QUICK)
+    assert same_weights(tmp_path / "memory", tmp_path / "disk")
+
+
+def test_a_shelf_and_a_join_keep_values_shapes_and_types(tmp_path):
+    store = scratch.Scratch(tmp_path)
+    tensors = [
+        torch.randn(3, 5).T,
+        torch.tensor(True),
+        torch.zeros(0, 4),
+        torch.randn(7).bfloat16(),
+        torch.arange(3_000_000),
+        torch.ones(1).expand(9),
+    ]
+    shelf = store.shelf()
+    for kept, tensor in zip([shelf.keep(each) for each in tensors], tensors, strict=True):
+        assert kept.dtype == tensor.dtype
+        assert torch.equal(kept, tensor)
+    parts = [(torch.randn(count, 2), torch.arange(count)) for count in (3, 0, 5)]
+    assert all(map(torch.equal, store.joined(iter(parts)), scratch.IN_MEMORY.joined(parts)))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux is trimmed")
+def test_pages_that_were_read_are_handed_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(scratch, "RESIDENT_BYTES", 1 << 24)
+    store, process = scratch.Scratch(tmp_path), psutil.Process()
+    kept = store.shelf().keep(torch.ones(1 << 25, dtype=torch.int32))
+    before = process.memory_info().shared
+    with store.trimmed():
+        assert kept.max() == 1
+        deadline = time.monotonic() + 30
+        while process.memory_info().shared > before + kept.nbytes / 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    assert kept.min() == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "path"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_a_schedulers_limit_counts(line, path, tmp_path):
+    for name, text in ("proc/self/cgroup", line), (f"sys/fs/cgroup/{path}", "12345\n"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "sys/fs/cgroup/memory.max").write_text("max\n")
+    assert available_memory(tmp_path) == 12345
+
+
+def test_inspect_estimates_the_cost(original):
+    usual, longer, cramped = (
+        ffn_surgery.inspect(original, **options).estimate
+        for options in ({"device": "cuda:99"}, {"tokens": 10**9}, {"memory": "1MB"})
+    )
+    assert longer.memory == usual.memory > cramped.memory
+    assert longer.disk > 1000 * usual.disk
+    assert longer.seconds > usual.seconds
+    assert cramped.weights_on_disk > usual.weights_on_disk
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Runs a conversion that stops in its second block. Returns the list of later fits."""
+
+    def run(*arguments, **options):
+        fits, fit_block = [], distil.fit_block
+
+        def counted(*given):
+            fits.append(1)
+            if stop and len(fits) == 2:
+                raise KeyboardInterrupt
+            return fit_block(*given)
+
+        stop = True
+        monkeypatch.setattr(distil, "fit_block", counted)
+        with pytest.raises(KeyboardInterrupt):
+            ffn_surgery.convert(*arguments, **options)
+        stop = False
+        fits.clear()
+        return fits
+
+    return run
+
+
+def test_a_resumed_run_repeats_nothing_and_gives_the_same_model(
+    original, out, tmp_path, interrupt, monkeypatch
+):
+    whole = ffn_surgery.convert(original, tmp_path / "whole", **tiny.QUICK)
+    fits = interrupt(original, out, **tiny.QUICK)
+    assert not out.exists()
+    monkeypatch.setattr(causal_lm, "sample_tokens", lambda *_, **__: pytest.fail("sampled again"))
+    resumed = ffn_surgery.convert(original, out, **tiny.QUICK)
+    assert len(fits) == 1
+    assert same_weights(out, tmp_path / "whole")
+    assert resumed.stages[0].blocks == whole.stages[0].blocks
+    assert not (tmp_path / "out.work/finished_steps").exists()
+
+
+@pytest.mark.parametrize("change", ["options", "data", "weights"])
+def test_a_changed_run_starts_afresh(change, original_copy, out, tmp_path, interrupt):
+    def write(seed):
+        return write_jsonl(tmp_path / "d.jsonl", [{"text": t} for t in tiny.sentences(400, seed)])
+
+    options = tiny.QUICK | {"data": write(0)}
+    fits = interrupt(original_copy, out, **options)
+    write(int(change == "data"))
+    if change == "weights":
+        tiny.save(tiny.model("gpt2", initializer_range=0.1), original_copy)
+    ffn_surgery.convert(original_copy, out, **options | {"seed": int(change == "options")})
+    assert len(fits) == 2
+
+
+def test_a_damaged_step_is_named(original, data, out, interrupt):
+    interrupt(original, out, data=data, **tiny.QUICK)
+    for path in out.with_name("out.work").glob("finished_steps/*"):
+        path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(SurgeryError, match="is damaged"):
+        ffn_surgery.convert(original, out, data=data, **tiny.QUICK)
+
+
+def test_a_killed_process_resumes(data, out, tmp_path, capsys):
+    source = tiny.save(tiny.model("gpt2", n_layer=8), tmp_path / "source")
+    command = "-m", "ffn_surgery", "convert", source, out, "--data", data, *tiny.QUICK_FLAGS
+    with subprocess.Popen([sys.executable, *map(str, command)]) as process:
+        while len(list(tmp_path.glob("out.work/finished_steps/*.safetensors"))) < 2:
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.kill()
+    ffn_surgery.convert(source, out, data=data, **tiny.QUICK)
+    assert "Resuming: fitting h.0" in capsys.readouterr().err
+    ffn_surgery.convert(source, tmp_path / "whole", data=data, **tiny.QUICK)
+    assert same_weights(out, tmp_path / "whole")
