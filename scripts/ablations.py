@@ -1,0 +1,44 @@
+"""The method with one ingredient taken out. Each is a patch, so the package needs no switches."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from ffn_surgery.fit import block
+from ffn_surgery.surgery import distil, rows
+
+Patch = AbstractContextManager[Any]
+
+
+def _changing(name: str, change: Callable[[Any], Any]) -> Callable[[], Patch]:
+    """Change one argument of every call to `fit_block`."""
+    position = ["mlp", "rows", "metric", "leverage", "recipe"].index(name)
+
+    def fit(*arguments: Any) -> block.Fitted:
+        changed = list(arguments)
+        changed[position] = change(changed[position])
+        return block.fit_block(*changed)
+
+    return lambda: patch.object(distil, "fit_block", fit)
+
+
+def _uncorrected() -> Patch:
+    def own(teacher: Any, student: Any, site: Any, mlp: Any, *others: Any) -> Any:
+        found = rows.corrective_rows(teacher, student, site, mlp, *others)
+        parts = (replace(part, targets=mlp(part.inputs)) for part in found.chunks(mlp.first.device))
+        return found.joined(parts, teacher.scratch)
+
+    return patch.object(distil, "corrective_rows", own)
+
+
+ABLATIONS: dict[str, Callable[[], Patch]] = {
+    "no refinement": lambda: patch.object(block, "refine", lambda start, *_: start),
+    "no error correction": _uncorrected,
+    "no token weights": _changing("rows", lambda r: replace(r, weights=torch.ones(len(r)))),
+    "no Fisher metric": _changing("metric", lambda metric: torch.eye(len(metric))),
+    "no leverage": _changing("leverage", torch.ones_like),
+}

@@ -1,0 +1,47 @@
+import json
+
+import benchmark
+import latency
+import scaling
+import tiny
+import yaml
+from ablations import ABLATIONS
+from helpers import ROOT, python
+from peers import PEERS
+from plot import plot
+
+import ffn_surgery
+
+
+def test_every_peer_and_ablation_is_measured(original, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark, "reuse_freed_memory", lambda: None)
+    given, test = (
+        tiny.QUICK | {"model": original, "data": data},
+        {"data": str(data), "tokens": 2000},
+    )
+    runs = "ffn_surgery", "width=1", *PEERS, *ABLATIONS
+    results = [benchmark.measure(run, given | {"out": tmp_path / run}, test) for run in runs]
+    losses = {each["run"]: each["loss"] for each in results}
+    assert len({*losses.values()}) == len(runs)
+    assert losses["width=1"] < losses["ffn_surgery"] < min(losses[peer] for peer in PEERS)
+
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    for against, label in ("seconds", "prune and refit"), ("width", "share of the original"):
+        plot(tmp_path / "results.json", against, tmp_path / "plot.svg")
+        assert label in (tmp_path / "plot.svg").read_text()
+
+
+def test_the_script_prints_a_table(original, data, tmp_path, out):
+    (tmp_path / "quick.yaml").write_text(yaml.safe_dump(tiny.QUICK))
+    flags = "--data", data, "--config", tmp_path / "quick.yaml"
+    done = python(ROOT / "scripts/benchmark.py", original, out, *flags, "forward")
+    assert "| forward |" in done.stdout
+    assert json.loads((out / "results.json").read_text())[0]["seconds"] > 0
+
+
+def test_the_scaling_and_latency_scripts_run(tmp_path):
+    given = scaling.build(scaling.Case(32, 2, {"tokens": 2000, "held_out_tokens": 64}), tmp_path)
+    assert ffn_surgery.convert(**given).stages[0].tokens == 2000
+    ratios = latency.ratios(str(given["model"]), str(given["out"]), written=2)
+    assert ratios.keys() == {"prefill", "decoding"}
+    assert min(ratios.values()) > 0
