@@ -18,7 +18,8 @@ from ffn_surgery.surgery.site import Site
 from ffn_surgery.surgery.verify import mlp_at
 from ffn_surgery.tasks.batch import Batch
 
-Batches, Sites = Sequence[Batch], Sequence[Site]
+Batches = Sequence[Batch]
+Sites = Sequence[Site]
 
 _BATCH_ROWS, _RATE = 512, 3e-3
 

@@ -70,7 +70,8 @@ def fit_block(
     start = solved_block(mlp, train, root, leverage.to(device), recipe, generator, scratch)
     # A block that lost few units starts near its optimum, so its steps are smaller.
     lost = 1 - recipe.width / len(mlp.first)
-    boldness, damping = min(1.0, 3 * lost + _LEAST_BOLDNESS**2) ** 0.5, caution.unseen_activity
+    boldness = caution.boldness * min(1.0, 3 * lost + _LEAST_BOLDNESS**2) ** 0.5
+    damping = caution.unseen_activity
     block = refine(
         start,
         train,

@@ -15,6 +15,8 @@ class Caution:
     metric_damping: float = 0.02
     # How much a unit's measured leverage counts in selection, from 0 to 1.
     leverage_power: float = 0.4
+    # A factor on the rates of refinement.
+    boldness: float = 1.0
     # Beyond this many rows a unit, light rows are thinned out.
     most_rows_per_unit: float = float("inf")
 
@@ -28,5 +30,6 @@ PICTURES = Caution(
     unseen_activity=1.5,
     metric_damping=0.3,
     leverage_power=0.0,
+    boldness=0.6,
     most_rows_per_unit=15,
 )

@@ -9,6 +9,9 @@ from ffn_surgery.modeling_swiglu import GATES, SwiGLU
 # Each rate is relative to the scale of what it moves, so one set serves every model.
 _GATE_RATE, _UP_RATE, _DOWN_RATE, _BIAS_RATE = 0.01, 0.005, 0.035, 0.002
 _MOMENTUM, _MEMORY = 0.9, 0.99
+_LARGEST_USUAL = 20
+# Up only rescales a unit by a little, which does no harm where the data is silent.
+_MOST_UP_DAMPING = 0.15
 
 
 class _Moments:
@@ -29,7 +32,9 @@ class _Moments:
         self.mean.lerp_(gradient, 1 - _MOMENTUM)
         self.square.lerp_(self._square(gradient), 1 - _MEMORY)
         rate *= (1 - _MEMORY**self.steps) ** 0.5 / (1 - _MOMENTUM**self.steps)
-        damped = self.square + self.damping * self.square.mean() + 1e-30
+        # One huge unit must not hold all the others still.
+        usual = self.square.clamp(max=_LARGEST_USUAL * self.square.median()).mean()
+        damped = self.square + self.damping * usual + 1e-30
         return self.mean * (rate * damped.rsqrt())
 
 
@@ -77,13 +82,12 @@ class Stepper:
 
         gate_size, per_feature = float(z.std(0).mean()), gate.in_features**-0.5
         gate_rates = _GATE_RATE * gate_size * per_feature, _BIAS_RATE * gate_size
+        up_rates = _UP_RATE * per_feature, _BIAS_RATE
         down_rate = _DOWN_RATE * float(down.weight.square().mean().sqrt())
         self.block = block
         self.steppers = (
             _LinearStepper(gate, centres(slopes[0]), gate_rates, 1, damping),
-            _LinearStepper(
-                up, centres(slopes[1]), (_UP_RATE * per_feature, _BIAS_RATE), 1, damping
-            ),
+            _LinearStepper(up, centres(slopes[1]), up_rates, 1, min(damping, _MOST_UP_DAMPING)),
             _LinearStepper(down, sample.mean(hidden), (down_rate, down_rate / 3), 0, damping),
         )
 
