@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ffn_surgery.fit import stepper
+from ffn_surgery.fit import refine, stepper
 from ffn_surgery.fit.block import Recipe, fit_block
 from ffn_surgery.fit.coordinates import Coordinates
 from ffn_surgery.fit.inherit import inherit
@@ -145,6 +145,23 @@ def test_refinement_lowers_the_error_and_brings_up_alive(activation, bias):
     assert fitted.refined_error < 0.97 * fitted.solved_error < 0.1
     assert fitted.block.gated.up_proj(rows.inputs).std(0).mean() > 0.015
     assert not bias or fitted.ungated_error > 1.02 * fitted.refined_error
+
+
+@pytest.mark.parametrize(("price", "varies"), [(1.0, True), (0.0, False)])
+def test_up_keeps_some_variation_only_if_that_is_cheap(price, varies, monkeypatch):
+    monkeypatch.setattr(refine, "_PRICE_OF_GATING", price)
+    _, rows = problem()
+    origin = SwiGLU(D, WIDTH).requires_grad_(False)
+    origin.gated.up_proj.weight.zero_(), origin.gated.up_proj.bias.fill_(1)
+    targets = origin(rows.inputs)
+    noise = torch.randn_like(targets)
+    # Noise that no change of the block can explain: each row comes with both signs of it.
+    both = Rows(
+        rows.inputs.repeat(2, 1), torch.cat([targets + noise, targets - noise]), torch.ones(6000)
+    )
+    kept = refine._part_of_the_way(origin, SwiGLU(D, WIDTH).requires_grad_(False), both)
+    variation = kept.gated.up_proj(rows.inputs).std(0).mean().item()
+    assert variation == pytest.approx(0.01 * varies, abs=1e-4)
 
 
 def test_a_refinement_that_diverges_is_discarded(monkeypatch):

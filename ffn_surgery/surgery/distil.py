@@ -90,7 +90,7 @@ def distil(
             lambda share: advance(share * epochs),
         )
         if fitted.refined_error >= fitted.solved_error:
-            log(f"Refining did not help {site.first}, so it may gate nothing. Use more tokens.")
+            log(f"Refining did not help {site.first}, so its gating adds nothing. Use more tokens.")
         # Rounded now, so that later blocks correct the rounding too.
         round_to(fitted.block, dtype)
         errors = {name: torch.tensor(getattr(fitted, name)) for name in _ERRORS}
