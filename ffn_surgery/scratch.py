@@ -67,7 +67,7 @@ class Scratch:
     def joined(self, parts: Iterable[Sequence[Tensor]]) -> list[Tensor]:
         """On the CPU, the `cat` of every part's first tensor, of every second, and so on."""
         if self.folder is None:
-            return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
+            return [torch.cat([t.cpu() for t in column]) for column in zip(*parts, strict=True)]
         with ExitStack() as stack:
             files: list[IO[bytes]] = []
             for part in parts:
