@@ -20,6 +20,8 @@ from ffn_surgery.config import DataOptions
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.tables import show
 from ffn_surgery.surgery.distil import distil
+from ffn_surgery.journal import Journal
+from ffn_surgery.scratch import IN_MEMORY
 from ffn_surgery.surgery.sensitivity import sensitivities
 from ffn_surgery.tasks.batch import Demand
 from ffn_surgery.team import SOLO
@@ -92,7 +94,7 @@ def test_a_tower_that_the_data_hardly_varies_is_refused(tmp_path, out):
 
 def test_a_decoders_padding_is_told_from_its_real_tokens(tmp_path):
     model, task, corpus, plan = prepared("translation", tmp_path)
-    found = sensitivities(model, task, corpus.train, plan.sites, torch.Generator())
+    found = sensitivities(model, task, corpus.train, plan.sites, 0, IN_MEMORY, Journal())
     assert any(batch.padded for batch in corpus.train)
     for index, batch in enumerate(corpus.train):
         source, target = batch.inputs["attention_mask"].bool().flatten(), batch.mask.flatten()
@@ -102,8 +104,8 @@ def test_a_decoders_padding_is_told_from_its_real_tokens(tmp_path):
 
 def test_the_class_token_weighs_most_in_the_last_layer(tmp_path):
     model, task, corpus, plan = prepared("photos", tmp_path)
-    found = sensitivities(model, task, corpus.train, plan.sites, torch.Generator())
-    sizes = found[plan.sites[-1]].sizes[0].reshape(-1, 17)
+    found = sensitivities(model, task, corpus.train, plan.sites, 0, IN_MEMORY, Journal())
+    sizes = found[plan.sites[-1]].sizes.reshape(-1, 17)
     assert sizes[:, 0].all()
     assert not sizes[:, 1:].any()
 
