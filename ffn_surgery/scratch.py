@@ -1,4 +1,4 @@
-"""Tensors that live in temporary files, so that memory grows with neither the data nor the model.
+"""Tensors that live in temporary files, for data and models that do not fit in memory.
 
 Each file is mapped into memory. Its tensors work like any others, and the system reads their pages
 when they are used. The files have no name, so even a killed run leaves none behind.
