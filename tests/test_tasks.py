@@ -17,11 +17,11 @@ from ffn_surgery import SurgeryError
 from ffn_surgery.checkpoint.load import Loader
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import DataOptions
+from ffn_surgery.journal import Journal
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.tables import show
-from ffn_surgery.surgery.distil import distil
-from ffn_surgery.journal import Journal
 from ffn_surgery.scratch import IN_MEMORY
+from ffn_surgery.surgery.distil import distil
 from ffn_surgery.surgery.sensitivity import sensitivities
 from ffn_surgery.tasks.batch import Demand
 from ffn_surgery.team import SOLO
