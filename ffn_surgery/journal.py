@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ffn_surgery.errors import explained
 from ffn_surgery.progress import log
+from ffn_surgery.scratch import bytes_of
 
 Entry = dict[str, Tensor]
 
@@ -29,7 +29,7 @@ class Journal:
         """From now on, entries are those of a run that had these tensors and values too."""
         for leaf in tree_leaves(facts):
             if isinstance(leaf, Tensor):
-                self._hash.update(leaf.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+                self._hash.update(bytes_of(leaf))
             self._hash.update(repr(getattr(leaf, "shape", leaf)).encode())
 
     def recall(self, name: str, work: Callable[[], Entry]) -> Entry:

@@ -6,23 +6,24 @@ when they are used. The files have no name, so even a killed run leaves none beh
 
 import mmap
 import tempfile
-import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from ffn_surgery.errors import explained
+from ffn_surgery.trimmer import Trimmer
 
-# Once this much more of the files is resident, their pages are handed back to the system's cache.
-RESIDENT_BYTES = 400 << 20
-_SECONDS_BETWEEN_LOOKS = 0.02
+_STRETCH_BYTES = 32 << 20
 _ALIGNMENT, _SMALLEST_FILE, _LARGEST_FILE = 64, 1 << 24, 1 << 32
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
 
 
 class Scratch:
@@ -30,33 +31,7 @@ class Scratch:
 
     def __init__(self, folder: Path | None = None, holds_weights: bool = False) -> None:
         self.folder, self.holds_weights = folder, holds_weights
-        self._maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def trimmed(self) -> Iterator[None]:
-        """Cached pages count as a process's own until it lets go, and schedulers kill for that."""
-        done, process = threading.Event(), psutil.Process()
-
-        def trim() -> None:
-            floor = process.memory_info().shared
-            while not done.wait(_SECONDS_BETWEEN_LOOKS):
-                if process.memory_info().shared > floor + RESIDENT_BYTES:
-                    self._let_go()
-                    floor = process.memory_info().shared
-                floor = min(floor, process.memory_info().shared)
-
-        if psutil.LINUX:
-            threading.Thread(target=trim, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-
-    def _let_go(self) -> None:
-        with self._lock:
-            for pages in self._maps:
-                pages.madvise(mmap.MADV_DONTNEED)
+        self.trimmer = Trimmer()
 
     def shelf(self) -> "Shelf":
         return Shelf(self)
@@ -81,20 +56,29 @@ class Scratch:
                 for file, like in zip(files, part, strict=True)
             ]
 
+    def gathered(self, tensor: Tensor, indices: Tensor) -> Tensor:
+        """`tensor[indices]`, a stretch at a time: a few scattered rows can map a whole file."""
+        if self.folder is None or tensor.nbytes <= _STRETCH_BYTES:
+            return tensor[indices]
+        rows = tensor.new_empty(len(indices), *tensor.shape[1:])
+        stretches = indices * tensor[0].nbytes // _STRETCH_BYTES
+        for places in stretches.argsort().split(stretches.bincount().tolist()):
+            rows[places] = tensor[indices[places]]
+            self.trimmer.trim()
+        return rows
+
     def file(self) -> IO[bytes]:
         return tempfile.TemporaryFile(dir=self.folder)
 
     def write(self, file: IO[bytes], tensor: Tensor) -> None:
         """Not through the map, where a full disk would kill the process with no message."""
-        data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
         with explained(f"Cannot write to {self.folder}", "Free some space, and run this again."):
-            file.write(data)
+            file.write(bytes_of(tensor))
             file.flush()
 
     def mapped(self, file: IO[bytes]) -> mmap.mmap:
         pages = mmap.mmap(file.fileno(), 0)
-        with self._lock:
-            self._maps.add(pages)
+        self.trimmer.watch(pages)
         return pages
 
 

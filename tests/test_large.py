@@ -13,7 +13,7 @@ from helpers import write_jsonl
 from safetensors.torch import load_file
 
 import ffn_surgery
-from ffn_surgery import SurgeryError, scratch
+from ffn_surgery import SurgeryError, scratch, trimmer
 from ffn_surgery.memory import available_memory
 from ffn_surgery.surgery import distil, taps
 from ffn_surgery.tasks import causal_lm
@@ -29,7 +29,7 @@ def test_weights_on_disk_give_the_same_model(dtype, data, tmp_path, monkeypatch,
     source = tiny.save(tiny.model("gpt2").to(dtype), tmp_path / "source", max_shard_size="50KB")
     ffn_surgery.convert(source, tmp_path / "memory", data=data, **tiny.QUICK)
     assert "from disk" not in capsys.readouterr().err
-    monkeypatch.setattr(taps, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(taps, "HELD_BYTES", 0)
     ffn_surgery.convert(source, tmp_path / "disk", data=data, memory="1MB", **tiny.QUICK)
     assert "from disk" in capsys.readouterr().err
     assert same_weights(tmp_path / "memory", tmp_path / "disk")
@@ -40,7 +40,7 @@ def test_weights_on_disk_give_the_same_model(dtype, data, tmp_path, monkeypatch,
 def test_other_kinds_of_model_convert_from_disk(name, tmp_path, monkeypatch):
     source, options = kinds.checkpoint(name, tmp_path)
     ffn_surgery.convert(source, tmp_path / "memory", **options, **kinds.QUICK)
-    monkeypatch.setattr(taps, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(taps, "HELD_BYTES", 0)
     ffn_surgery.convert(source, tmp_path / "disk", memory="1MB", **options, **kinds.QUICK)
     assert same_weights(tmp_path / "memory", tmp_path / "disk")
 
@@ -66,11 +66,11 @@ def test_a_shelf_and_a_join_keep_values_shapes_and_types(tmp_path):
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux is trimmed")
 def test_pages_that_were_read_are_handed_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(scratch, "RESIDENT_BYTES", 1 << 24)
+    monkeypatch.setattr(trimmer, "RESIDENT_BYTES", 1 << 24)
     store, process = scratch.Scratch(tmp_path), psutil.Process()
     kept = store.shelf().keep(torch.ones(1 << 25, dtype=torch.int32))
     before = process.memory_info().shared
-    with store.trimmed():
+    with store.trimmer.running():
         assert kept.max() == 1
         deadline = time.monotonic() + 30
         while process.memory_info().shared > before + kept.nbytes / 2:

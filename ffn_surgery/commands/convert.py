@@ -48,7 +48,7 @@ def run(options: ConvertOptions) -> Report:
     scratch, journal = Scratch(output.work, cost.weights_on_disk), Journal(output.journal)
     demand = Demand.of(options, "convert", least_tokens(plan), scratch=scratch, journal=journal)
 
-    with output.claimed(), scratch.trimmed():
+    with output.claimed(), scratch.trimmer.running():
         prepare = task.read(demand)
         output.require_space(least_disk(plan, source.dtype, cost))
         if cost.weights_on_disk:

@@ -83,5 +83,5 @@ def _joined(pieces: Iterable[array]) -> Tensor:
 
 def distinct_contexts(stream: Tensor) -> int:
     """How many different runs of three tokens there are: the size, with repetition removed."""
-    head = stream[:2_000_000].tolist()
-    return len(set(zip(head, head[1:], head[2:], strict=False)))
+    base = 1 << 21
+    return len(((stream[:-2] * base + stream[1:-1]) * base + stream[2:]).unique())

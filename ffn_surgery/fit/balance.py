@@ -42,9 +42,10 @@ def balanced(
     def parts() -> Iterator[Rows]:
         yield from real.chunks()
         for chunk in sources.split(CHUNK_ROWS) if len(sources) else ():
-            near = real[chunk].to(mlp.first.device)
-            one, other = torch.randint(len(rows), (2, len(chunk)), generator=generator)
-            move = strays[chunk] * (rows.inputs[one] - rows.inputs[other])
+            near = real.gathered(chunk, scratch).to(mlp.first.device)
+            pairs = torch.randint(len(rows), (2 * len(chunk),), generator=generator)
+            one, other = scratch.gathered(rows.inputs, pairs).chunk(2)
+            move = strays[chunk] * (one - other)
             moved = near.inputs + move.to(near.inputs)
             yield Rows(moved, near.targets + mlp(moved) - mlp(near.inputs), near.weights)
 

@@ -105,7 +105,7 @@ def solved_block(
     """Steps 1 to 3."""
     features, hidden = mlp.second.shape
     bias, down_bias = mlp.first_bias is not None, mlp.second_bias is not None
-    few = train.sample(max(CHUNK_ROWS, 2 * features), generator).to(root.device)
+    few = train.sample(max(CHUNK_ROWS, 2 * features), generator, scratch).to(root.device)
     units = inherit(mlp, few, recipe.gate)
     # With less of a prior, the solve needs more rows.
     solve_rows = SOLVE_ROWS_PER_UNIT * hidden * (2 if recipe.budget else 1)

@@ -57,8 +57,14 @@ class Rows:
     def chunks(self, device: torch.device | None = None) -> Iterator["Rows"]:
         return (self[i : i + CHUNK_ROWS].to(device) for i in range(0, len(self), CHUNK_ROWS))
 
+    def gathered(self, indices: Tensor, scratch: Scratch) -> "Rows":
+        """In memory, from rows that may be in `scratch`."""
+        columns = self.inputs, self.targets, self.weights
+        return Rows(*(scratch.gathered(column, indices) for column in columns))
+
     def copied(self, indices: Tensor, scratch: Scratch) -> "Rows":
-        return Rows.joined((self[chunk] for chunk in indices.split(CHUNK_ROWS)), scratch)
+        parts = (self.gathered(chunk, scratch) for chunk in indices.split(CHUNK_ROWS))
+        return Rows.joined(parts, scratch)
 
     def sample(
         self, count: int, generator: torch.Generator, scratch: Scratch = IN_MEMORY

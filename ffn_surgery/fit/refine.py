@@ -44,14 +44,15 @@ def refine(
     `boldness` scales every rate, and `damping` is the Stepper's.
     """
     device = root.device
-    sample = train.sample(max(2 * CHUNK_ROWS, 4 * len(root)), generator).to(device)
+    sample = train.sample(max(2 * CHUNK_ROWS, 4 * len(root)), generator, scratch).to(device)
     coordinates = Coordinates(start, sample, root)
     origin, block = coordinates.enter(start), coordinates.enter(start)
     stepper = Stepper(block, coordinates.rows(sample), damping)
     train = Rows.joined(map(coordinates.rows, train.chunks(device)), scratch)
 
     steps = max(_LEAST_STEPS, math.ceil(epochs * len(train) / _BATCH_ROWS))
-    for step, rows in zip(range(steps), _batches(train, device, generator), strict=False):
+    batches = _batches(train, device, generator, scratch)
+    for step, rows in zip(range(steps), batches, strict=False):
         with torch.enable_grad():
             with rough_products(device):
                 outputs = block(rows.inputs)
@@ -90,7 +91,9 @@ def _part_of_the_way(origin: SwiGLU, end: SwiGLU, validation: Rows) -> SwiGLU:
     return best
 
 
-def _batches(train: Rows, device: torch.device, generator: torch.Generator) -> Iterator[Rows]:
+def _batches(
+    train: Rows, device: torch.device, generator: torch.Generator, scratch: Scratch
+) -> Iterator[Rows]:
     """Shuffled epochs without end. The rows may be on disk, so many are read at once, in order."""
 
     def shuffled(count: int, size: int) -> tuple[Tensor, ...]:
@@ -98,5 +101,5 @@ def _batches(train: Rows, device: torch.device, generator: torch.Generator) -> I
 
     while True:
         for group in shuffled(len(train), _ROWS_AT_ONCE):
-            rows = train[group.sort().values].to(device)
+            rows = train.gathered(group.sort().values, scratch).to(device)
             yield from (rows[batch] for batch in shuffled(len(rows), _BATCH_ROWS))

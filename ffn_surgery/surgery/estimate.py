@@ -9,9 +9,10 @@ from ffn_surgery.config import InspectOptions
 from ffn_surgery.fit.block import SOLVE_ROWS_PER_UNIT
 from ffn_surgery.memory import available_memory
 from ffn_surgery.products import fast_products
-from ffn_surgery.scratch import RESIDENT_BYTES
 from ffn_surgery.surgery.sensitivity import gradient_tokens
 from ffn_surgery.surgery.site import Estimate, Plan
+from ffn_surgery.surgery.taps import HELD_BYTES
+from ffn_surgery.trimmer import RESIDENT_BYTES
 
 _LIBRARY_BYTES = 700 << 20
 # The share of a large product's speed that a conversion keeps up.
@@ -30,8 +31,8 @@ def estimate(
     blocks = sum(site.parameters_after for site in plan.sites)
 
     solving = 3 * 8 * hidden**2 + 4 * 4 * 4096 * hidden
-    predicting = 5 * 4 * options.batch_tokens * head + 2 * RESIDENT_BYTES
-    working = _LIBRARY_BYTES + RESIDENT_BYTES + max(solving, predicting)
+    predicting = 5 * 4 * options.batch_tokens * head + HELD_BYTES
+    working = _LIBRARY_BYTES + 2 * RESIDENT_BYTES + max(solving, predicting)
     # The original, the blocks, and the export once it is loaded to be checked.
     weights = 4 * (plan.parameters_before + blocks + plan.parameters_after)
     on_disk = working + weights > (options.memory or available_memory())

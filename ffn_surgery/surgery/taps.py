@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ffn_surgery.scratch import RESIDENT_BYTES, Scratch
+from ffn_surgery.scratch import Scratch
+
+HELD_BYTES = 400 << 20
 
 # Called with a value and its gradient, each as (rows, features).
 Watcher = Callable[[Tensor, Tensor], None]
@@ -35,7 +37,7 @@ def tapped(value: Tensor, watcher: Watcher) -> Tensor:
 
 
 def spilling(model: nn.Module, scratch: Scratch) -> AbstractContextManager[Any]:
-    """For one backward pass: beyond an allowance, what it will need waits on disk."""
+    """For one backward pass: beyond HELD_BYTES, what it will need waits on disk."""
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     shelf, held = scratch.shelf(), 0
 
@@ -44,7 +46,7 @@ def spilling(model: nn.Module, scratch: Scratch) -> AbstractContextManager[Any]:
         tensor = tensor.detach()
         if not tensor.is_cpu or tensor.untyped_storage().data_ptr() in weights:
             return tensor
-        if held + tensor.nbytes <= 2 * RESIDENT_BYTES:
+        if held + tensor.nbytes <= HELD_BYTES:
             held += tensor.nbytes
             return tensor
         # Kernels may count on the order in which the axes lie in memory.
