@@ -1,5 +1,7 @@
 """The width rule: how many units a SwiGLU block gets, so that its parameters match an MLP's."""
 
+from collections.abc import Callable
+
 TOLERANCE = 0.005
 MULTIPLES = (256, 128, 64, 32, 16, 8, 4, 2)
 
@@ -17,17 +19,18 @@ def exact_width(features: int, hidden: int, bias: bool) -> float:
 
 def matched_width(features: int, hidden: int, bias: bool, down_bias: bool) -> int:
     """Round to the largest multiple that keeps the count within the tolerance."""
-    exact = exact_width(features, hidden, bias)
     original = parameter_count(features, hidden, bias, down_bias, gated=False)
-    for multiple in MULTIPLES:
-        width = round(exact / multiple) * multiple
-        count = parameter_count(features, width, bias, down_bias, gated=True)
-        if abs(count - original) <= TOLERANCE * original:
-            return width
-    return max(1, round(exact))
+    return _roundest(
+        exact_width(features, hidden, bias),
+        lambda width: parameter_count(features, width, bias, down_bias, gated=True) / original,
+    )
 
 
 def chosen_width(exact: float) -> int:
-    """For a width that the user gave as a share: the roundest within the tolerance."""
+    """For a width that the user gave as a share."""
+    return _roundest(exact, lambda width: width / exact)
+
+
+def _roundest(exact: float, ratio: Callable[[int], float]) -> int:
     rounded = (round(exact / multiple) * multiple for multiple in MULTIPLES)
-    return next((w for w in rounded if abs(w - exact) <= TOLERANCE * exact), max(1, round(exact)))
+    return next((w for w in rounded if abs(ratio(w) - 1) <= TOLERANCE), max(1, round(exact)))

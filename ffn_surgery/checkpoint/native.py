@@ -107,7 +107,7 @@ def _obstacle(
     if abs(sites[0].width / plan.sites[0].exact_width - 1) > TOLERANCE and (
         sites[0].width != plan.sites[0].width
     ):
-        return "the width that the format fixes does not match the parameters"
+        return "the width that the format fixes is not the one planned"
     return None
 
 

@@ -90,7 +90,7 @@ def _overflows(model: PreTrainedModel, inputs: dict[str, Any], expected: list[Te
         try:
             outputs = probe_outputs(model, inputs)
         except RuntimeError as error:
-            if not re.search("Half|dtype|type", str(error)):
+            if not re.search(r"\bHalf\b|\bdtype\b", str(error)):
                 raise
             log("This model does not run in float16 on a CPU, so it was not checked for overflow.")
             return False

@@ -8,18 +8,25 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ffn_surgery.data.variety import Variety
+
 # Short windows show more documents for the same tokens. Long ones cover every position.
 _SHORT_SHARES = {128: 0.45, 256: 0.35}
 _LONG_SHARE = 0.2
 
 
 def windows(
-    stream: Tensor, tokens: int, max_length: int, batch_tokens: int, opening: Sequence[int]
+    stream: Tensor,
+    tokens: int,
+    max_length: int,
+    batch_tokens: int,
+    opening: Sequence[int],
+    varied: bool = False,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """(ids, mask) pairs that hold `tokens` of the stream's tokens, or all if it has fewer.
 
-    The windows are spread evenly over the stream, and each starts with `opening`. Only the last
-    batch can have padding.
+    The windows are spread evenly over the stream, and each starts with `opening`. If `varied`, each
+    is the most novel in its stretch of the stream. Only the last batch can have padding.
     """
     tokens = min(tokens, len(stream))
     start = torch.tensor(opening, dtype=torch.long)
@@ -27,13 +34,22 @@ def windows(
     for length, share in (*_SHORT_SHARES.items(), (max_length, _LONG_SHARE)):
         shares[min(length, max_length)] += share
     used: Counter[int] = Counter()
+    variety = Variety()
+
+    def window(before: int, size: int) -> Tensor:
+        first, end = (count * len(stream) // tokens for count in (before, before + size))
+        candidates = stream[first:end].unfold(0, size, max(1, size // 2))
+        if not varied:
+            return candidates[0]
+        variety.add(ids := max(candidates.tolist(), key=variety.novelty))
+        return torch.tensor(ids)
+
     while used.total() < tokens:
         length = min(shares, key=lambda length: used[length] / shares[length])
         rows: list[Tensor] = []
         while len(rows) < max(1, batch_tokens // length) and used.total() < tokens:
-            offset = used.total() * len(stream) // tokens
             size = min(length - len(start), tokens - used.total())
-            rows.append(torch.cat([start, stream[offset : offset + size]]))
+            rows.append(torch.cat([start, window(used.total(), size)]))
             used[length] += size
         yield padded(rows)
 

@@ -11,6 +11,9 @@ class Caution:
     # A unit that is silent on the data may fire elsewhere. Each is credited with this multiple of
     # the mean activity, which keeps those with large outputs and holds them still in refinement.
     unseen_activity: float = 0.0
+    # The share of the earlier blocks' error that a block aims to undo. Most of that error cannot be
+    # told from the block's input, and a fit that chases it adds noise in every layer anew.
+    correction: float = 0.6
     # The share of the identity that is mixed into the Fisher metric.
     metric_damping: float = 0.02
     # How much a unit's measured leverage counts in selection, from 0 to 1.
@@ -28,6 +31,7 @@ OPEN_ENDED = Caution(prior_rows=500, unseen_activity=0.15, metric_damping=0.15, 
 PICTURES = Caution(
     prior_share=0.1,
     unseen_activity=1.5,
+    correction=1.0,
     metric_damping=0.3,
     leverage_power=0.0,
     boldness=0.6,

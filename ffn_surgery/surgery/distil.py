@@ -71,6 +71,7 @@ def distil(
                     mlp,
                     sensitivity,
                     task,
+                    caution.correction,
                     lambda share: advance(share * _CAPTURE_COST),
                 )
             else:

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from transformers import PreTrainedModel
 
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.modeling_swiglu import SwiGLU, graft
+from ffn_surgery.modeling_swiglu import graft, new_block
 from ffn_surgery.surgery.discover import GATED, discover
 from ffn_surgery.surgery.patching import sharing_weights
 from ffn_surgery.surgery.patterns import LEFT_OUT, chosen
@@ -35,9 +34,7 @@ def make_plan(
 
     rehearsal = sharing_weights(model)
     for site in sites:
-        with torch.device("meta"):
-            block = SwiGLU(site.features, site.width, gate=gate)
-        graft(rehearsal, site.spec(), block)
+        graft(rehearsal, site.spec(), new_block(site.spec(), device="meta"))
     with (
         explained(f"{architecture} does not run with SwiGLU blocks", REPORT_IT),
         noise_from_linears(rehearsal),
@@ -64,10 +61,8 @@ def _shaped(site: Site, width: float | None, gate: str) -> Site:
             f"Give a whole number of units up to {site.hidden}, or a share of them such as 0.5.",
         )
     exact = width if width > 1 else width * site.hidden
-    units = int(width) if width > 1 else min(site.hidden, chosen_width(exact))
-    return site.with_width(site.hidden if width == 1 else units).model_copy(
-        update={"exact_width": exact}
-    )
+    units = int(exact) if width >= 1 else min(site.hidden, chosen_width(exact))
+    return site.with_width(units).model_copy(update={"exact_width": exact})
 
 
 def require_sites(plan: Plan) -> None:

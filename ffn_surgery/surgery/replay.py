@@ -25,9 +25,10 @@ from ffn_surgery.tasks.batch import Batch
 
 
 class Capture(NamedTuple):
-    """One MLP's input, and the residual stream once its output is added: (rows, d)."""
+    """One MLP's input and output, and the residual stream once that is added: (rows, d)."""
 
     inputs: Tensor
+    outputs: Tensor
     stream: Tensor
 
 
@@ -119,9 +120,11 @@ class Replay:
     def _capture(self, stack: ExitStack, site: Site, batch: Batch, without_mlp: bool) -> Capture:
         first, second, layer = map(self._module, (site.first, site.second, site.layer))
         inputs: list[Tensor] = []
+        outputs: list[Tensor] = []
         watch = ResidualWatch()
 
         def follow(module: nn.Module, args: Any, output: Tensor) -> None:
+            outputs.append(as_rows(output))
             stack.enter_context(watch.following(output))
 
         def stop(*_: Any) -> None:
@@ -147,7 +150,7 @@ class Replay:
                 f"{site.first} runs {len(inputs)} times on some inputs, and once on others.",
                 REPORT_IT,
             )
-        return Capture(inputs[0], watch.stream.reshape(inputs[0].shape))
+        return Capture(inputs[0], outputs[0], watch.stream.reshape(inputs[0].shape))
 
 
 def _sketch(rows: Tensor) -> Tensor:

@@ -27,9 +27,12 @@ def corrective_rows(
     mlp: MLP,
     sensitivity: Sensitivity,
     task: Task,
+    correction: float,
     advance: Advance,
 ) -> Rows:
-    """The student's inputs, and the outputs that would put it back on the teacher's stream."""
+    """The student's inputs, and the outputs that would take it this share of the way back to the
+    teacher's stream.
+    """
 
     def parts() -> Iterator[tuple[Tensor, ...]]:
         captures = zip(
@@ -42,7 +45,7 @@ def corrective_rows(
             have = have if aligned else wanted
             x, target, known = (
                 have.inputs[real],
-                (wanted.stream - have.stream)[real],
+                wanted.outputs.lerp(wanted.stream - have.stream, correction)[real],
                 wanted.inputs[real],
             )
             _require_finite(site, x, target)

@@ -111,6 +111,11 @@ class Demand:
         )
 
     @property
+    def varied(self) -> bool:
+        """A fit on few tokens wants the most varied. Training and measuring want a fair sample."""
+        return self.purpose == "convert"
+
+    @property
     def is_test(self) -> bool:
         """A test set is read as it is, with its labels, and nothing is held out of it."""
         return not self.held_out_tokens

@@ -92,7 +92,7 @@ class CausalLM(TokenTask):
                 "Give more text, or leave out --data and the model will write its own.",
             )
         self.checked_ids(torch.cat([train, held_out]))
-        corpus = self._corpus(train, held_out, options.tokens, length, source)
+        corpus = self._corpus(train, held_out, options.tokens, length, source, demand.varied)
         return replace(corpus, skipped_rows=skipped)
 
     def _sampled(self, model: Any, demand: Demand, length: int, team: Team) -> Corpus:
@@ -115,10 +115,16 @@ class CausalLM(TokenTask):
         return self._corpus(stream[:tokens], stream[tokens:], tokens, length, source)
 
     def _corpus(
-        self, train: Tensor, held_out: Tensor, tokens: int, length: int, source: str
+        self,
+        train: Tensor,
+        held_out: Tensor,
+        tokens: int,
+        length: int,
+        source: str,
+        varied: bool = False,
     ) -> Corpus:
         shape = length, self.options.batch_tokens, self._opening()
-        parts = windows(train, tokens, *shape), windows(held_out, len(held_out), *shape)
+        parts = windows(train, tokens, *shape, varied), windows(held_out, len(held_out), *shape)
         return Corpus(_batches(parts[0]), _batches(parts[1]), source)
 
     def _opening(self) -> list[int]:

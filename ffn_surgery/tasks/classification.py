@@ -31,6 +31,9 @@ class _Whole(RowTask):
 class Classification(_Whole):
     name = "classification"
     loss = CLASS_KL
+    # A model is sure of the rows that it was trained on, and errs where it is in doubt. Two rows
+    # in one often pull in different ways.
+    twos_share = 1 / 3
 
     def predict(self, model: nn.Module, batch: Batch) -> Tensor:
         return batch.run(model).logits.float().log_softmax(-1)

@@ -1,5 +1,6 @@
 """The tasks whose examples are rows: all but causal language modelling."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,8 +10,9 @@ import torch
 
 from ffn_surgery.data.columns import LABEL_NAMES, Columns, is_chat
 from ffn_surgery.data.files import Row
-from ffn_surgery.data.selection import Selection, select_rows
+from ffn_surgery.data.selection import Drawn, Selection, select_rows
 from ffn_surgery.data.sources import open_table, public_name
+from ffn_surgery.data.variety import Ids, varied_first
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.progress import log
 from ffn_surgery.tasks import inputs
@@ -22,6 +24,8 @@ from ffn_surgery.tasks.long_rows import long_clips, long_texts
 from ffn_surgery.tasks.task import Prepare, Task
 from ffn_surgery.team import Team
 
+_TEXTS_AT_ONCE = 256
+
 
 class RowTask(Task):
     # The usual names of its columns: of a pair of texts, and of the reference output.
@@ -31,6 +35,8 @@ class RowTask(Task):
     reads_target: ClassVar[bool] = False
     # The share of the tokens that is short rows run together.
     long_share: ClassVar[float] = 0.05
+    # The share that is rows run together in twos, where the demand is for variety.
+    twos_share: ClassVar[float] = 0.0
 
     @cached_property
     def media(self) -> list[str]:
@@ -171,20 +177,38 @@ class RowTask(Task):
     def _train(
         self, drawing: Drawing, selection: Selection, layout: Layout, demand: Demand
     ) -> list[Example]:
-        train = drawing.take(selection.pool, self.options.tokens)
+        pool = selection.pool
+        if varied := demand.varied and not (layout.media or layout.tensors):
+            pool = self._varied_first(pool, layout)
+        train = drawing.take(pool, self.options.tokens)
         total = sum(example.tokens for example in train)
         if total < self.options.tokens and not demand.is_test:
             log(f"The data gives {total:,} of the {self.options.tokens:,} tokens asked for.")
         if demand.is_test or total < demand.least_tokens:
             return train
         reserved = {identity for identity, _ in selection.reserve}
-        rows = [row for identity, row in reversed(selection.pool) if identity not in reserved]
-        long = drawing.make_up(self._long_rows(rows, layout, train), self.long_share * total)
+        rows = [row for identity, row in pool if identity not in reserved]
+        long = drawing.make_up(self._long_rows(rows[::-1], layout, train), self.long_share * total)
+        if varied:
+            twos = long_texts(rows[: len(train)][::-1], layout.texts, None, 2)
+            long += drawing.make_up(twos, self.twos_share * total)
         # The last rows make way, so the budget holds.
         total += sum(example.tokens for example in long)
         while total - train[-1].tokens >= self.options.tokens and len(train) > 1:
             total -= train.pop().tokens
         return train + long
+
+    def _varied_first(self, pool: list[Drawn], layout: Layout) -> list[Drawn]:
+        columns = [*layout.texts, *filter(None, [self.reads_target and layout.target])]
+        cells = ((str(row.get(column) or "") for column in columns) for _, row in pool)
+        texts = [self.prefix() + " ".join(" ".join(each).split()) for each in cells]
+        ids: list[Ids] = []
+        with explained("Cannot encode a row", "Check that the data is of the model's kind."):
+            for start in range(0, len(texts), _TEXTS_AT_ONCE):
+                some = texts[start : start + _TEXTS_AT_ONCE]
+                encoding = self.tokenizer(some, truncation=True, max_length=self.length)
+                ids += (array("i", each) for each in encoding.input_ids)
+        return [pool[index] for index in varied_first(ids, self.options.tokens)]
 
     def _long_rows(self, rows: list[Row], layout: Layout, train: list[Example]) -> Iterable[Row]:
         target = layout.target if self.reads_target else None
