@@ -94,7 +94,12 @@ class DataOptions(Options):
         None, description="for Whisper, which otherwise detects it, or the target's, as for NLLB"
     )
     prefix: str = Field("", description="text to put before each row")
-    tokens: Count = Field(128_000, ge=512, description="tokens to fit on; less data is used whole")
+    tokens: Count = Field(
+        128_000,
+        ge=512,
+        description="tokens to fit on; less data is used whole. `convert` doubles the default for "
+        "a text encoder-decoder",
+    )
     max_length: int | None = Field(
         None, ge=8, description="longest input, in tokens; by default the model's, up to 2048"
     )

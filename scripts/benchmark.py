@@ -54,6 +54,7 @@ def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, 
     changes = {} if named else dict(pair.split("=") for pair in run.split(","))
     options = ConvertOptions.resolve(**given | changes)
     loader = Loader(Source.locate(options.model, options.revision, options.trust_remote_code))
+    options = loader.budgeted(options)
     device, started, model = choose_device(options.device), time.monotonic(), None
     if run == "forward" or run in PEERS:
         prepare = loader.task(options).read(Demand.of(options, "convert", 1))

@@ -8,6 +8,7 @@ import torch
 from helpers import python
 
 import ffn_surgery
+from ffn_surgery.surgery import streaming
 
 pytestmark = pytest.mark.gpu
 
@@ -20,6 +21,19 @@ def test_a_gpu_is_used_by_default_and_matches_the_cpu(dtype, tmp_path):
     assert torch.cuda.max_memory_allocated() > 10**6
     on_cpu = ffn_surgery.convert(source, tmp_path / "cpu", **tiny.QUICK)
     assert on_gpu.stages[0].after["kl"] == pytest.approx(on_cpu.stages[0].after["kl"], rel=0.25)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neox"])
+def test_weights_that_do_not_fit_are_streamed(name, tmp_path, monkeypatch, capsys):
+    source, options = (
+        tiny.save(tiny.model(name), tmp_path / "source"),
+        tiny.QUICK | {"device": None},
+    )
+    whole = ffn_surgery.convert(source, tmp_path / "whole", **options)
+    monkeypatch.setattr(streaming, "free_memory", lambda device: 50_000)
+    streamed = ffn_surgery.convert(source, tmp_path / "streamed", **options)
+    assert "sent there" in capsys.readouterr().err
+    assert streamed.stages[0].after["kl"] == pytest.approx(whole.stages[0].after["kl"], rel=0.1)
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16"])

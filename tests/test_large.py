@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+import weakref
 
 import kinds
 import psutil
@@ -11,11 +12,12 @@ import tiny
 import torch
 from helpers import write_jsonl
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ffn_surgery
 from ffn_surgery import SurgeryError, scratch, trimmer
 from ffn_surgery.memory import available_memory
-from ffn_surgery.surgery import distil, taps
+from ffn_surgery.surgery import distil, streaming, taps
 from ffn_surgery.tasks import causal_lm
 
 
@@ -43,6 +45,49 @@ def test_other_kinds_of_model_convert_from_disk(name, tmp_path, monkeypatch):
     monkeypatch.setattr(taps, "HELD_BYTES", 0)
     ffn_surgery.convert(source, tmp_path / "disk", memory="1MB", **options, **kinds.QUICK)
     assert same_weights(tmp_path / "memory", tmp_path / "disk")
+
+
+@pytest.mark.parametrize("name", ["sentiment", "translation"])
+def test_streamed_weights_give_the_same_model(name, tmp_path, monkeypatch, capsys):
+    source, options = kinds.checkpoint(name, tmp_path)
+    ffn_surgery.convert(source, tmp_path / "whole", **options, **kinds.QUICK)
+    monkeypatch.setattr(streaming, "free_memory", lambda device: 50_000)
+    ffn_surgery.convert(source, tmp_path / "streamed", **options, **kinds.QUICK)
+    assert "sent there" in capsys.readouterr().err
+    whole, streamed = (load_file(tmp_path / f / "model.safetensors") for f in ("whole", "streamed"))
+    torch.testing.assert_close(streamed, whole, atol=1e-4, rtol=0)
+
+
+def test_streaming_copies_a_matrix_once_and_holds_few_through_a_backward_pass():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(5))).requires_grad_(False)
+    x, copies = torch.randn(3, 8, requires_grad=True), []
+    (expected,) = torch.autograd.grad(layers(x).sum(), x)
+
+    class Device(TorchDispatchMode):
+        """Like a GPU, it cannot multiply by a matrix that was not sent to it."""
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+                assert args[-1].data_ptr() not in {layer.weight.data_ptr() for layer in layers}
+                copies.append(weakref.ref(args[-1]))
+            return result
+
+    with Device(), streaming.Streaming(torch.device("cpu"), 2 * layers[0].weight.nbytes) as mode:
+        mode.place(layers)
+        torch.testing.assert_close(torch.autograd.grad(layers(x).sum(), x)[0], expected)
+        assert (len(copies), sum(copy() is not None for copy in copies)) == (10, 2)
+        before = layers[0](x), layers[0](x)
+        assert copies[-1]() is copies[-2]()
+        layers[0].weight.zero_()
+        assert not torch.equal(layers[0](x), before[0])
+
+
+@pytest.mark.parametrize("count", [0, 1, 500])
+def test_gathering_by_stretches_is_indexing(count, tmp_path, monkeypatch):
+    monkeypatch.setattr(scratch, "_STRETCH_BYTES", 100)
+    tensor, indices = torch.randn(300, 3), torch.randint(300, (count,))
+    assert torch.equal(scratch.Scratch(tmp_path).gathered(tensor, indices), tensor[indices])
 
 
 def test_a_shelf_and_a_join_keep_values_shapes_and_types(tmp_path):

@@ -5,7 +5,7 @@ import hashlib
 import re
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -27,12 +27,14 @@ from ffn_surgery.surgery.estimate import estimate
 from ffn_surgery.surgery.plan import make_plan
 from ffn_surgery.surgery.probe import find_probe
 from ffn_surgery.surgery.site import Estimate, Plan
+from ffn_surgery.surgery.streaming import placed
 from ffn_surgery.tasks.choose import choose_task, task_class
 from ffn_surgery.tasks.task import Probe, Subject, Task
 
 _DAMAGED = "Check that config.json belongs to these weights, or copy the checkpoint again."
 # Published checkpoints leave these out when their task does not use them.
 _OFTEN_ABSENT = re.compile(r"(^|\.)(pooler\.dense\.|masked_spec_embed$)")
+Budgeted = TypeVar("Budgeted", bound=InspectOptions)
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,13 @@ class Loader:
         return Subject(
             self.config, frozenset(self.classes.autos), self.probe, self.preprocessors, head
         )
+
+    def budgeted(self, options: Budgeted) -> Budgeted:
+        """An encoder and a decoder of text share the tokens, and each needs the default."""
+        two_stacks = self.config.is_encoder_decoder and "input_ids" in self.probe.inputs
+        if not two_stacks or "tokens" in options.model_fields_set:
+            return options
+        return options.model_copy(update={"tokens": 2 * options.tokens})
 
     def task(self, options: DataOptions) -> Task:
         return choose_task(self.subject, options)
@@ -149,7 +158,7 @@ class Loader:
             self.spare_weights.update(
                 (k, t) for k, t in spare.items() if t.is_floating_point() and t.ndim in (1, 2)
             )
-        return model.requires_grad_(False).eval().to(device)
+        return placed(model.requires_grad_(False).eval(), device)
 
 
 def _fill(weight: nn.Parameter) -> None:

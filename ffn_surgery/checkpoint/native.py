@@ -15,6 +15,7 @@ from ffn_surgery.errors import SurgeryError
 from ffn_surgery.precision import round_to
 from ffn_surgery.surgery.patterns import LEFT_OUT
 from ffn_surgery.surgery.site import CUSTOM, Plan, Site
+from ffn_surgery.surgery.streaming import placed
 from ffn_surgery.surgery.verify import outputs_agree, probe_outputs
 from ffn_surgery.width import TOLERANCE
 
@@ -154,7 +155,7 @@ def as_native(
     if plan.format == "stablelm":
         state = stablelm.weights(state, prefix, model.config)
     native.load_state_dict(state, assign=True)
-    native.requires_grad_(False).eval().to(model.device)
+    placed(native.requires_grad_(False).eval(), model.device)
     if model.can_generate():
         native.generation_config = model.generation_config
     if not outputs_agree(probe_outputs(native, inputs), probe_outputs(model, inputs), 2e-3):

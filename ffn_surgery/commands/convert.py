@@ -18,6 +18,7 @@ from ffn_surgery.scratch import Scratch
 from ffn_surgery.surgery.distil import distil
 from ffn_surgery.surgery.estimate import least_disk
 from ffn_surgery.surgery.plan import least_tokens, require_sites
+from ffn_surgery.surgery.streaming import streaming_if_needed
 from ffn_surgery.surgery.verify import check_mlps
 from ffn_surgery.tasks.batch import Demand, count_tokens
 from ffn_surgery.tasks.compare import compare
@@ -43,6 +44,7 @@ def run(options: ConvertOptions) -> Report:
     loader = Loader(source)
     plan = loader.plan(options)
     require_sites(plan)
+    options = loader.budgeted(options)
     task = loader.task(options)
     cost = loader.estimate(plan, options, device)
     scratch, journal = Scratch(output.work, cost.weights_on_disk), Journal(output.journal)
@@ -53,45 +55,46 @@ def run(options: ConvertOptions) -> Report:
         output.require_space(least_disk(plan, source.dtype, cost))
         if cost.weights_on_disk:
             log("The weights do not fit in memory, so they are read from disk as they are needed.")
-        original = loader.model(device, scratch)
-        check_mlps(original, loader.probe.inputs, plan.sites)
-        origin = Origin(
-            name=None if source.folder else source.name,
-            revision=source.revision,
-            weights_sha256=weights_sha256(original),
-        )
-        log(f"Converting {len(plan.sites)} MLPs of {source.name} on {device}")
-        if plan.skipped:
-            log(f"{len(plan.skipped)} other parts stay as they are; `inspect` says why.")
+        with streaming_if_needed(device, 4 * (plan.parameters_before + plan.block_parameters)):
+            original = loader.model(device, scratch)
+            check_mlps(original, loader.probe.inputs, plan.sites)
+            origin = Origin(
+                name=None if source.folder else source.name,
+                revision=source.revision,
+                weights_sha256=weights_sha256(original),
+            )
+            log(f"Converting {len(plan.sites)} MLPs of {source.name} on {device}")
+            if plan.skipped:
+                log(f"{len(plan.skipped)} other parts stay as they are; `inspect` says why.")
 
-        journal.depends_on(
-            origin.weights_sha256, __version__, options.model_dump(exclude=_MAY_DIFFER)
-        )
-        with fast_products(device):
-            corpus = prepare(original, SOLO)
-        journal.depends_on([batch.inputs for batch in corpus.train])
-        model, fits = distil(
-            original,
-            task,
-            corpus.train,
-            plan.sites,
-            source.dtype,
-            options.epochs,
-            options.seed,
-            scratch,
-            journal,
-        )
-        model = as_native(model, plan, loader.probe.inputs, source.dtype)
-        stage = Stage(
-            command="convert",
-            tokens=count_tokens(corpus.train),
-            held_out_tokens=count_tokens(corpus.held_out),
-            after=compare(task, model, original, corpus.held_out),
-            blocks=tuple(fits),
-            seconds=time.monotonic() - started,
-            **corpus.account(),
-            **provenance(options),
-        )
+            journal.depends_on(
+                origin.weights_sha256, __version__, options.model_dump(exclude=_MAY_DIFFER)
+            )
+            with fast_products(device):
+                corpus = prepare(original, SOLO)
+            journal.depends_on([batch.inputs for batch in corpus.train])
+            model, fits = distil(
+                original,
+                task,
+                corpus.train,
+                plan.sites,
+                source.dtype,
+                options.epochs,
+                options.seed,
+                scratch,
+                journal,
+            )
+            model = as_native(model, plan, loader.probe.inputs, source.dtype)
+            stage = Stage(
+                command="convert",
+                tokens=count_tokens(corpus.train),
+                held_out_tokens=count_tokens(corpus.held_out),
+                after=compare(task, model, original, corpus.held_out),
+                blocks=tuple(fits),
+                seconds=time.monotonic() - started,
+                **corpus.account(),
+                **provenance(options),
+            )
         report = Report(origin=origin, plan=plan, stages=(stage,))
         save(model, loader, report, source.dtype, output, source.folder, scratch=scratch)
         journal.discard()

@@ -11,7 +11,7 @@ from ffn_surgery.surgery.site import Inspection
 
 def run(options: InspectOptions) -> Inspection:
     loader = Loader(Source.locate(options.model, options.revision, options.trust_remote_code))
-    plan = loader.plan(options)
+    plan, options = loader.plan(options), loader.budgeted(options)
     try:
         device = choose_device(options.device)
     except SurgeryError:

@@ -20,6 +20,7 @@ from ffn_surgery.surgery.replay import Replay, can_skip_finished
 from ffn_surgery.surgery.rows import corrective_rows, own_rows, seen_inputs
 from ffn_surgery.surgery.sensitivity import sensitivities
 from ffn_surgery.surgery.site import BlockFit, Site
+from ffn_surgery.surgery.streaming import placed
 from ffn_surgery.surgery.verify import check_grafts, mlp_at
 from ffn_surgery.tasks.batch import Batch, count_tokens
 from ffn_surgery.tasks.task import Task
@@ -107,7 +108,7 @@ def distil(
             errors = {name: float(entry.pop(name)) for name in _ERRORS}
             block = new_block(site.spec(), device="meta")
             block.load_state_dict({k: shelf.keep(t) for k, t in entry.items()}, assign=True)
-            graft(converted, site.spec(), block.requires_grad_(False).to(device))
+            graft(converted, site.spec(), placed(block.requires_grad_(False), device))
             fits.append(BlockFit(path=site.first, **errors))
     check_grafts(converted, task.subject.probe.inputs, sites)
     return converted, fits

@@ -25,10 +25,9 @@ def estimate(
     plan: Plan, skeleton: nn.Module, options: InspectOptions, even: bool, device: torch.device
 ) -> Estimate:
     """`even` is the task's. Data with fewer tokens than were asked for takes less."""
-    features = max((site.features for site in plan.sites), default=0)
+    features, blocks = plan.features, plan.block_parameters
     hidden = max((site.hidden for site in plan.sites), default=0)
     head = max((m.out_features for m in skeleton.modules() if isinstance(m, nn.Linear)), default=0)
-    blocks = sum(site.parameters_after for site in plan.sites)
 
     solving = 3 * 8 * hidden**2 + 4 * 4 * 4096 * hidden
     predicting = 5 * 4 * options.batch_tokens * head + HELD_BYTES
@@ -58,9 +57,8 @@ def _products(
 ) -> float:
     """Multiplications in all, as if every token went through every layer."""
     tables = sum(m.weight.numel() for m in skeleton.modules() if isinstance(m, nn.Embedding))
-    features = max((site.features for site in plan.sites), default=0)
+    features, blocks = plan.features, plan.block_parameters
     mlps = sum(site.parameters_before for site in plan.sites)
-    blocks = sum(site.parameters_after for site in plan.sites)
     body = plan.parameters_before - tables
     forward, tokens = body + head * features, options.tokens
     passes: float = 2 * gradient_tokens(tokens, features, even) + 2 * options.held_out_tokens

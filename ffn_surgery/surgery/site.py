@@ -61,6 +61,15 @@ class Plan(Record):
     task: str = "causal language modelling"
     format: str = CUSTOM
 
+    @property
+    def block_parameters(self) -> int:
+        return sum(site.parameters_after for site in self.sites)
+
+    @property
+    def features(self) -> int:
+        """Of the widest residual stream."""
+        return max((site.features for site in self.sites), default=0)
+
 
 class BlockFit(Record):
     """Relative errors in the Fisher metric, on rows kept out of the fit.

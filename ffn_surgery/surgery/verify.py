@@ -28,7 +28,8 @@ def mlp_at(model: PreTrainedModel, site: Site) -> MLP:
             return slot(z)
 
     activation = slot if gated_slot(site.spec()) == site.first else after_first
-    return MLP(weight_of(first), bias_of(first), activation, weight_of(second), bias_of(second))
+    inward, outward = (weight_of(linear).to(model.device) for linear in (first, second))
+    return MLP(inward, bias_of(first), activation, outward, bias_of(second))
 
 
 def as_rows(tensor: Tensor) -> Tensor:
