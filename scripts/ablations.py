@@ -10,6 +10,7 @@ import torch
 
 from ffn_surgery.fit import block
 from ffn_surgery.surgery import distil, rows
+from ffn_surgery.tasks.batch import Demand
 
 Patch = AbstractContextManager[Any]
 
@@ -26,18 +27,19 @@ def _changing(name: str, change: Callable[[Any], Any]) -> Callable[[], Patch]:
     return lambda: patch.object(distil, "fit_block", fit)
 
 
-def _uncorrected() -> Patch:
-    def own(teacher: Any, student: Any, site: Any, mlp: Any, *others: Any) -> Any:
-        found = rows.corrective_rows(teacher, student, site, mlp, *others)
-        parts = (replace(part, targets=mlp(part.inputs)) for part in found.chunks(mlp.first.device))
-        return found.joined(parts, teacher.scratch)
+def _correcting(share: float) -> Callable[[], Patch]:
+    def aimed(*arguments: Any) -> Any:
+        *others, _, advance = arguments
+        return rows.corrective_rows(*others, share, advance)  # type: ignore[call-arg]
 
-    return patch.object(distil, "corrective_rows", own)
+    return lambda: patch.object(distil, "corrective_rows", aimed)
 
 
 ABLATIONS: dict[str, Callable[[], Patch]] = {
     "no refinement": lambda: patch.object(block, "refine", lambda start, *_: start),
-    "no error correction": _uncorrected,
+    "no variety": lambda: patch.object(Demand, "varied", False),
+    "no error correction": _correcting(0),
+    "no limit on error correction": _correcting(1),
     "no token weights": _changing("rows", lambda r: replace(r, weights=torch.ones(len(r)))),
     "no Fisher metric": _changing("metric", lambda metric: torch.eye(len(metric))),
     "no leverage": _changing("leverage", torch.ones_like),

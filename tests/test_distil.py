@@ -1,15 +1,25 @@
+import copy
+
 import pytest
 import tiny
 import torch
 from helpers import plan_of
 
 from ffn_surgery.config import DataOptions
+from ffn_surgery.journal import Journal
+from ffn_surgery.scratch import IN_MEMORY
 from ffn_surgery.surgery.distil import distil
+from ffn_surgery.surgery.linears import is_linear
 from ffn_surgery.surgery.probe import find_probe
 from ffn_surgery.surgery.replay import Replay, can_skip_finished
+from ffn_surgery.surgery.rows import corrective_rows
+from ffn_surgery.surgery.sensitivity import sensitivities
+from ffn_surgery.surgery.verify import mlp_at
 from ffn_surgery.tasks.causal_lm import CausalLM, window_batch
 from ffn_surgery.tasks.compare import compare
 from ffn_surgery.tasks.task import Subject
+
+ATTENTION = "attn", "attention"
 
 
 def batch_of(ids, mask=None):
@@ -52,6 +62,39 @@ def test_the_passes_over_the_data_do_not_grow_with_depth():
         return len(calls)
 
     assert calls_of_the_first_layer(2) == calls_of_the_first_layer(6)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "opt"])
+def test_attention_is_not_run_again_once_its_block_is_fitted(model_type):
+    model, calls = tiny.model(model_type, num_hidden_layers=3), []
+    batch, sites = batch_of(tiny.ids()), plan_of(model).sites
+    layer = model.base_model.get_submodule(sites[0].layer)
+    attention = next(child for name, child in layer.named_children() if name.endswith(ATTENTION))
+    next(filter(is_linear, attention.modules())).register_forward_hook(lambda *_: calls.append(1))
+
+    def read(skip_finished):
+        replay = Replay(model, [batch], sites, skip_finished)
+        return [list(replay.read(site, without_mlp=True)) for site in sites]
+
+    quick = read(True)
+    assert len(calls) == 1
+    torch.testing.assert_close(quick, read(False))
+
+
+@pytest.mark.parametrize("share", [0.0, 0.6, 1.0])
+def test_a_block_aims_to_undo_its_share_of_the_earlier_error(share):
+    original = tiny.model("gpt2")
+    changed, shift = copy.deepcopy(original), torch.linspace(-0.01, 0.01, original.config.n_embd)
+    changed.transformer.h[0].attn.c_proj.bias.data += shift
+    batches, sites, task = [batch_of(tiny.ids())], plan_of(original).sites, task_for(original)
+    measured = sensitivities(original, task, batches, sites, 0, IN_MEMORY, Journal())[sites[0]]
+    teacher, student, again = (
+        Replay(m, batches, sites, True) for m in (original, changed, original)
+    )
+    mlp = mlp_at(original, sites[0])
+    rows = corrective_rows(teacher, student, sites[0], mlp, measured, task, share, lambda _: None)
+    (own,) = again.read(sites[0])
+    torch.testing.assert_close(rows.targets, mlp(own.inputs) - share * shift)
 
 
 def test_a_model_whose_layers_share_hidden_state_is_run_from_the_start():

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import tiny
 import torch
@@ -8,7 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GPT2LMHead
 
 import ffn_surgery
 from ffn_surgery import SurgeryError
-from ffn_surgery.checkpoint import save
+from ffn_surgery.checkpoint import save, verify
 
 GATE = "transformer.h.0.mlp.c_fc.gate_proj.weight"
 
@@ -138,3 +140,21 @@ def test_a_dtype_that_overflows_is_refused(factor, cause, converted_copy, out):
     with pytest.raises(SurgeryError, match=cause):
         ffn_surgery.export(converted_copy, out, dtype="float16")
     assert not out.exists()
+
+
+@pytest.mark.parametrize("stored", [{"other": torch.ones(2)}, {"pooler": torch.zeros(2)}])
+def test_a_lost_or_changed_weight_of_another_head_is_noticed(stored, tmp_path):
+    save_file(stored, tmp_path / "model.safetensors")
+    verify.verify_spare(stored, tmp_path)
+    with pytest.raises(SurgeryError, match="pooler was lost or changed"):
+        verify.verify_spare({"pooler": torch.ones(2)}, tmp_path)
+
+
+def test_only_a_missing_float16_kernel_excuses_the_overflow_check(monkeypatch):
+    def failing_with(message):
+        monkeypatch.setattr(verify, "probe_outputs", Mock(side_effect=RuntimeError(message)))
+        return verify._overflows(torch.nn.Identity(), {}, [])
+
+    assert not failing_with("\"fft\" not implemented for 'Half'")
+    with pytest.raises(RuntimeError, match="token_type_ids"):
+        failing_with("token_type_ids has the wrong shape")

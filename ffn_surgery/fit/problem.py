@@ -87,13 +87,19 @@ def metric_root(metric: Tensor, damping: float) -> Tensor:
 
 
 @torch.no_grad()
-def relative_error(block: Callable[[Tensor], Tensor], rows: Rows, root: Tensor) -> float:
+def relative_error(
+    block: Callable[[Tensor], Tensor], rows: Rows, root: Tensor | None = None
+) -> float:
     """The weighted squared error, as a share of the targets' variance."""
+
+    def size(differences: Tensor, weights: Tensor) -> float:
+        return float(
+            weights @ (differences if root is None else differences @ root).square().sum(1)
+        )
+
     centre = rows.mean(rows.targets)
     error = variance = 0.0
     for chunk in rows.chunks():
-        error += float(
-            chunk.weights @ ((block(chunk.inputs) - chunk.targets) @ root).square().sum(1)
-        )
-        variance += float(chunk.weights @ ((chunk.targets - centre) @ root).square().sum(1))
+        error += size(block(chunk.inputs) - chunk.targets, chunk.weights)
+        variance += size(chunk.targets - centre, chunk.weights)
     return error / variance if variance else error

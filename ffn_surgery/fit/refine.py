@@ -46,7 +46,8 @@ def refine(
     device = root.device
     sample = train.sample(max(2 * CHUNK_ROWS, 4 * len(root)), generator, scratch).to(device)
     coordinates = Coordinates(start, sample, root)
-    origin, block = coordinates.enter(start), coordinates.enter(start)
+    origin = coordinates.enter(start)
+    block = copy.deepcopy(origin)
     stepper = Stepper(block, coordinates.rows(sample), damping)
     train = Rows.joined(map(coordinates.rows, train.chunks(device)), scratch)
 
@@ -65,15 +66,13 @@ def refine(
 
 
 def _part_of_the_way(origin: SwiGLU, end: SwiGLU, validation: Rows) -> SwiGLU:
-    identity = torch.eye(validation.targets.shape[1], device=validation.targets.device)
-
     def between(share: float, up_share: float) -> tuple[SwiGLU, float]:
         block = copy.deepcopy(origin)
         for (name, weight), last in zip(block.named_parameters(), end.parameters(), strict=True):
             weight.lerp_(last, up_share if "up_proj" in name else share)
-        return block, relative_error(block, validation, identity)
+        return block, relative_error(block, validation)
 
-    best, kept, least = origin, 0.0, relative_error(origin, validation, identity)
+    best, kept, least = origin, 0.0, relative_error(origin, validation)
     for share in _SHARES_OF_THE_WAY:
         candidate, error = between(share, share)
         # A NaN compares false, so a run that diverges can never be chosen.

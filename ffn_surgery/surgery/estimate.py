@@ -35,8 +35,8 @@ def estimate(
     # The original, the blocks, and the export once it is loaded to be checked.
     weights = 4 * (plan.parameters_before + blocks + plan.parameters_after)
     on_disk = working + weights > (options.memory or available_memory())
-    # Two models' layer outputs, old and new; and the rows as read, balanced and whitened.
-    activations = 4 * options.tokens * features * (7 if even else 14)
+    # Three saved outputs, old and new; and the rows as read, balanced and whitened.
+    activations = 4 * options.tokens * features * (9 if even else 16)
     stored = 4 * (blocks + plan.parameters_after)
     return Estimate(
         memory=working + weights * (not on_disk),
@@ -68,7 +68,7 @@ def _products(
         + 3 * site.hidden**3
         for site in plan.sites
     )
-    replays, steps = 3 * body - 2 * mlps + blocks, 7 / 3 * blocks * options.epochs
+    replays, steps = 2 * body - mlps + blocks, 7 / 3 * blocks * options.epochs
     return forward * passes + tokens * (replays + steps) + solves
 
 

@@ -4,6 +4,7 @@ The model's own forward always runs, so masks, positions and whatever else it pr
 for any architecture. Finished layers return at once with the saved output of the latest of them.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -15,8 +16,10 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.forward import tensors_in
 from ffn_surgery.modeling_swiglu import gated_slot, module_at
 from ffn_surgery.scratch import IN_MEMORY, Scratch
+from ffn_surgery.surgery.linears import is_linear
 from ffn_surgery.surgery.patching import replaced_forward
 from ffn_surgery.surgery.residual import ResidualWatch
 from ffn_surgery.surgery.site import Site
@@ -40,6 +43,10 @@ def _copy_to(device: torch.device | str, nested: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), nested)
 
 
+def _constant(output: Any, *args: Any, **kwargs: Any) -> Any:
+    return output
+
+
 class Replay:
     """Reads the sites of one model, in the order that they run."""
 
@@ -56,6 +63,8 @@ class Replay:
         self._finished: set[str] = set()
         # For each batch, the latest output of each stack of layers.
         self._saved: list[dict[str, Any]] = [{} for _ in batches]
+        # And of the parts, such as attention, that ran ahead of an MLP that was left out.
+        self._ahead: list[dict[nn.Module, Any]] = [{} for _ in batches]
 
     def read(self, site: Site, without_mlp: bool = False) -> Iterator[Capture]:
         """One capture for each batch. `without_mlp` leaves the MLP's output out of the stream."""
@@ -66,11 +75,15 @@ class Replay:
         if not self.skip_finished:
             finishing = set()
         shelf = self.scratch.shelf()
-        for batch, saved in zip(self.batches, self._saved, strict=True):
+        for index, (batch, saved) in enumerate(zip(self.batches, self._saved, strict=True)):
             with ExitStack() as stack:
                 latest = self._fast_forward(stack, saved, finishing)
+                for part, output in _copy_to(self.model.device, self._ahead[index]).items():
+                    stack.enter_context(replaced_forward(part, partial(_constant, output)))
+                ahead = self._ahead_of(stack, site) if without_mlp and self.skip_finished else {}
                 capture = self._capture(stack, site, batch, without_mlp)
             saved |= tree_map_only(Tensor, shelf.keep, latest)
+            self._ahead[index] = tree_map_only(Tensor, shelf.keep, ahead)
             yield capture
         self._finished |= finishing
 
@@ -104,17 +117,36 @@ class Replay:
         def save(key: str, module: nn.Module, args: Any, output: Any) -> None:
             latest[key] = _copy_to("cpu", output)
 
-        def constant(output: Any, *args: Any, **kwargs: Any) -> Any:
-            return output
-
         restored = _copy_to(self.model.device, saved)
         for layer in self._finished | finishing:
             key, module = layer.rpartition(".")[0], self._module(layer)
             if layer in finishing:
                 stack.enter_context(module.register_forward_hook(partial(save, key)))
             else:
-                stack.enter_context(replaced_forward(module, partial(constant, restored[key])))
+                stack.enter_context(replaced_forward(module, partial(_constant, restored[key])))
         return latest
+
+    def _ahead_of(self, stack: ExitStack, site: Site) -> dict[nn.Module, Any]:
+        """What it returns will hold outputs that the next pass, through the new block, repeats."""
+        first = self._module(site.first)
+        path = [each for each in self._module(site.layer).modules() if first in each.modules()]
+        ran: dict[nn.Module, list[Any]] = defaultdict(list)
+        ahead: dict[nn.Module, Any] = {}
+
+        def note(module: nn.Module, args: Any, output: Any) -> None:
+            ran[module].append(_copy_to("cpu", output))
+
+        def settle(module: nn.Module, args: Any) -> None:
+            for part, (output, *again) in ran.items():
+                # Attention maps would take far more disk than they save time.
+                if not again and sum(t.numel() for t in tensors_in(output)) <= 2 * args[0].numel():
+                    ahead[part] = output
+
+        for part in (child for each in path[:-1] for child in each.children()):
+            if part not in path and any(map(is_linear, part.modules())):
+                stack.enter_context(part.register_forward_hook(note))
+        stack.enter_context(first.register_forward_pre_hook(settle))
+        return ahead
 
     @torch.no_grad()
     def _capture(self, stack: ExitStack, site: Site, batch: Batch, without_mlp: bool) -> Capture:
@@ -166,12 +198,13 @@ def can_skip_finished(model: PreTrainedModel, batch: Batch, sites: Sequence[Site
     """
     # A sketch of each input is compared, so that memory does not grow with depth.
     expected = observe(model, batch.inputs, [site.first for site in sites], batch.seed, _sketch)
-    replay = Replay(model, [batch], sites, skip_finished=True)
+    replays = {way: Replay(model, [batch], sites, skip_finished=True) for way in (False, True)}
     try:
         return all(
             agree(_sketch(capture.inputs), expected[site.first][0], tolerance=1e-5)
             for site in sites
-            for capture in replay.read(site)
+            for without_mlp, replay in replays.items()
+            for capture in replay.read(site, without_mlp)
         )
     except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, SurgeryError):
         return False

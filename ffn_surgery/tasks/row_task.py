@@ -199,7 +199,7 @@ class RowTask(Task):
         return train + long
 
     def _varied_first(self, pool: list[Drawn], layout: Layout) -> list[Drawn]:
-        columns = [*layout.texts, *filter(None, [self.reads_target and layout.target])]
+        columns = [*layout.texts, *filter(None, [layout.target if self.reads_target else None])]
         cells = ((str(row.get(column) or "") for column in columns) for _, row in pool)
         texts = [self.prefix() + " ".join(" ".join(each).split()) for each in cells]
         ids: list[Ids] = []
