@@ -20,7 +20,7 @@ def holds(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_earlier_format_opens_whole(version, data, tmp_path, out):
     model, original = FIXTURES / f"format_{version}/recovered", FIXTURES / "format_1/original"
     stored = json.loads((model / "report.json").read_text())
