@@ -32,19 +32,25 @@ class Journal:
                 self._hash.update(bytes_of(leaf))
             self._hash.update(repr(getattr(leaf, "shape", leaf)).encode())
 
+    def _path(self, name: str) -> Path | None:
+        key = hashlib.sha256(self._hash.digest() + name.encode()).hexdigest()[:24]
+        return self.folder and self.folder / f"{key}.safetensors"
+
+    def has(self, name: str) -> bool:
+        path = self._path(name)
+        return path is not None and path.is_file()
+
     def recall(self, name: str, work: Callable[[], Entry]) -> Entry:
         """What `work` returns, or returned in an earlier run."""
-        if self.folder is None:
+        if (path := self._path(name)) is None:
             return work()
-        key = hashlib.sha256(self._hash.digest() + name.encode()).hexdigest()[:24]
-        path = self.folder / f"{key}.safetensors"
         if path.is_file():
             log(f"Resuming: {name} is done already")
             with explained(f"{path} is damaged", "Delete it, and run this again."):
                 return {part: tensor.clone() for part, tensor in load_file(path).items()}
         entry = work()
         with explained(f"Cannot write to {self.folder}", "Free some space, and run this again."):
-            self.folder.mkdir(exist_ok=True)
+            path.parent.mkdir(exist_ok=True)
             unfinished = path.with_suffix(".unfinished")
             tensors = {part: tensor.contiguous() for part, tensor in entry.items()}
             save_file(tensors, unfinished, {"format_version": _FORMAT_VERSION})

@@ -4,12 +4,17 @@ The units that conversion drops are those that seldom fire, and rare words are w
 them matter. Each choice is among a few random candidates, so odd text cannot take over.
 """
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
+
+from ffn_surgery.data.selection import Drawn
+from ffn_surgery.data.tokens import Encode
 
 Ids = Sequence[int]
 
-_CANDIDATES = 64
+_CANDIDATES, _TEXTS_AT_ONCE = 64, 256
 # Otherwise a row of one rare word would always win.
 _ROW_COST = 3
 
@@ -43,3 +48,16 @@ def varied_first(texts: Sequence[Ids], tokens: int) -> list[int]:
                 variety.add(texts[index])
                 owed -= len(texts[index])
     return chosen + others
+
+
+def varied_rows(pool: list[Drawn], columns: list[str], encode: Encode, tokens: int) -> list[Drawn]:
+    """`pool` in the order of `varied_first`, by the text of these columns."""
+
+    def words(cell: Any) -> list[Any]:
+        return cell if isinstance(cell, list) else str(cell or "").split()
+
+    texts = [" ".join(str(w) for name in columns for w in words(row.get(name))) for _, row in pool]
+    ids: list[Ids] = []
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        ids += (array("i", each) for each in encode(texts[start : start + _TEXTS_AT_ONCE]))
+    return [pool[index] for index in varied_first(ids, tokens)]

@@ -99,12 +99,14 @@ def distil(
         return fitted.block.state_dict() | errors
 
     fits, shelf = [], scratch.weight_shelf()
+    names = [f"fitting {site.first}" for site in sites]
+    unfinished = sum(not journal.has(name) for name in names)
     with (
-        progress("Fitting blocks", len(sites) * (_CAPTURE_COST + epochs)) as advance,
+        progress("Fitting blocks", unfinished * (_CAPTURE_COST + epochs)) as advance,
         torch.no_grad(),
     ):
         for index, site in enumerate(sites):
-            entry = journal.recall(f"fitting {site.first}", partial(fit, index, site))
+            entry = journal.recall(names[index], partial(fit, index, site))
             errors = {name: float(entry.pop(name)) for name in _ERRORS}
             block = new_block(site.spec(), device="meta")
             block.load_state_dict({k: shelf.keep(t) for k, t in entry.items()}, assign=True)

@@ -11,6 +11,8 @@ from ffn_surgery.data.selection import Drawn
 from ffn_surgery.errors import explained
 from ffn_surgery.tasks.examples import Example
 
+CANNOT_ENCODE = "Cannot encode a row", "Check that the data is of the model's kind."
+
 
 @dataclass
 class Drawing:
@@ -38,7 +40,7 @@ class Drawing:
             if identity in self.used:
                 continue
             self.used.add(identity)
-            with explained("Cannot encode a row", "Check that the data is of the model's kind."):
+            with explained(*CANNOT_ENCODE):
                 try:
                     encoded = self.encode(row)
                 except Unusable as reason:

@@ -1,6 +1,5 @@
 """The tasks whose examples are rows: all but causal language modelling."""
 
-from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,21 +9,19 @@ import torch
 
 from ffn_surgery.data.columns import LABEL_NAMES, Columns, is_chat
 from ffn_surgery.data.files import Row
-from ffn_surgery.data.selection import Drawn, Selection, select_rows
+from ffn_surgery.data.selection import Selection, select_rows
 from ffn_surgery.data.sources import open_table, public_name
-from ffn_surgery.data.variety import Ids, varied_first
+from ffn_surgery.data.variety import varied_rows
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.progress import log
 from ffn_surgery.tasks import inputs
 from ffn_surgery.tasks.batch import Corpus, Demand
-from ffn_surgery.tasks.drawing import Drawing
+from ffn_surgery.tasks.drawing import CANNOT_ENCODE, Drawing
 from ffn_surgery.tasks.examples import Example, batches, shelved
 from ffn_surgery.tasks.layout import Layout, data_needed, find_layout, media_kinds
 from ffn_surgery.tasks.long_rows import long_clips, long_texts
 from ffn_surgery.tasks.task import Prepare, Task
 from ffn_surgery.team import Team
-
-_TEXTS_AT_ONCE = 256
 
 
 class RowTask(Task):
@@ -179,7 +176,9 @@ class RowTask(Task):
     ) -> list[Example]:
         pool = selection.pool
         if varied := demand.varied and not (layout.media or layout.tensors):
-            pool = self._varied_first(pool, layout)
+            columns = [*layout.texts, *filter(None, [layout.target if self.reads_target else None])]
+            with explained(*CANNOT_ENCODE):
+                pool = varied_rows(pool, columns, self._ids, self.options.tokens)
         train = drawing.take(pool, self.options.tokens)
         total = sum(example.tokens for example in train)
         if total < self.options.tokens and not demand.is_test:
@@ -198,17 +197,9 @@ class RowTask(Task):
             total -= train.pop().tokens
         return train + long
 
-    def _varied_first(self, pool: list[Drawn], layout: Layout) -> list[Drawn]:
-        columns = [*layout.texts, *filter(None, [layout.target if self.reads_target else None])]
-        cells = ((str(row.get(column) or "") for column in columns) for _, row in pool)
-        texts = [self.prefix() + " ".join(" ".join(each).split()) for each in cells]
-        ids: list[Ids] = []
-        with explained("Cannot encode a row", "Check that the data is of the model's kind."):
-            for start in range(0, len(texts), _TEXTS_AT_ONCE):
-                some = texts[start : start + _TEXTS_AT_ONCE]
-                encoding = self.tokenizer(some, truncation=True, max_length=self.length)
-                ids += (array("i", each) for each in encoding.input_ids)
-        return [pool[index] for index in varied_first(ids, self.options.tokens)]
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        texts = [self.prefix() + text for text in texts]
+        return self.tokenizer(texts, truncation=True, max_length=self.length).input_ids
 
     def _long_rows(self, rows: list[Row], layout: Layout, train: list[Example]) -> Iterable[Row]:
         target = layout.target if self.reads_target else None
