@@ -65,7 +65,7 @@ def test_stablelm_computes_what_the_custom_format_does(attention_bias, data, tmp
     [
         ("t5", {}, {"include": "encoder"}, "only some"),
         ("gpt_neox", {"use_parallel_residual": False}, {}, "parallel"),
-        ("dinov2", {}, {}, "does not match the parameters"),
+        ("dinov2", {}, {}, "is not the one planned"),
         ("bert", {}, {}, "no such class"),
     ],
 )
