@@ -54,6 +54,11 @@ def test_the_stream_is_the_layers_output_however_the_residual_is_written(model_t
         assert torch.allclose(capture.stream, rest.stream + output, atol=1e-5)
 
 
+def test_layers_that_share_an_activation_are_run_one_at_a_time():
+    model = tiny.model("openai-gpt", n_layer=3)
+    assert can_skip_finished(model, batch_of(tiny.ids()), plan_of(model).sites)
+
+
 def test_the_passes_over_the_data_do_not_grow_with_depth():
     def calls_of_the_first_layer(depth):
         model, calls = tiny.model("gpt2", n_layer=depth), []

@@ -169,7 +169,10 @@ class Replay:
             stack.enter_context(replaced_forward(first, partial(zeros, site.hidden)))
             stack.enter_context(replaced_forward(second, partial(zeros, site.features)))
             if gated_slot(site.spec()) == site.first:
-                stack.enter_context(replaced_forward(self._module(site.activation), lambda z: z))
+                # Layers may share one activation, and those that run earlier still need it.
+                activation = self._module(site.activation)
+                own = activation.forward
+                stack.enter_context(replaced_forward(activation, lambda z: z if inputs else own(z)))
         stack.enter_context(
             first.register_forward_pre_hook(lambda _, x: inputs.append(as_rows(x[0])))
         )
