@@ -31,6 +31,7 @@ class _Whole(RowTask):
 class Classification(_Whole):
     name = "classification"
     loss = CLASS_KL
+    gains_by_variety = True
     # A model is sure of the rows that it was trained on, and errs where it is in doubt. Two rows
     # in one often pull in different ways.
     twos_share = 1 / 3

@@ -32,7 +32,9 @@ class RowTask(Task):
     reads_target: ClassVar[bool] = False
     # The share of the tokens that is short rows run together.
     long_share: ClassVar[float] = 0.05
-    # The share that is rows run together in twos, where the demand is for variety.
+    # Whether a fit gains by the most varied rows. An embedder loses: its short rows err the most.
+    gains_by_variety: ClassVar[bool] = False
+    # The share of such a fit's tokens that is rows run together in twos.
     twos_share: ClassVar[float] = 0.0
 
     @cached_property
@@ -175,7 +177,8 @@ class RowTask(Task):
         self, drawing: Drawing, selection: Selection, layout: Layout, demand: Demand
     ) -> list[Example]:
         pool = selection.pool
-        if varied := demand.varied and not (layout.media or layout.tensors):
+        is_text = not (layout.media or layout.tensors)
+        if varied := demand.varied and self.gains_by_variety and is_text:
             columns = [*layout.texts, *filter(None, [layout.target if self.reads_target else None])]
             with explained(*CANNOT_ENCODE):
                 pool = varied_rows(pool, columns, self._ids, self.options.tokens)

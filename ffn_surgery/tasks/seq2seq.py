@@ -32,6 +32,7 @@ class Seq2Seq(RowTask, TokenTask):
     name = "text generation from an input"
     target_names: ClassVar[Sequence[str]] = ("target", "summary", "highlights", "output", "caption")
     reads_target = True
+    gains_by_variety = True
 
     @cached_property
     def tokenizer(self) -> Any:
