@@ -29,8 +29,8 @@ def execute(command: str, options: Options) -> Any:
             raise
         raise SurgeryError(
             f"`{command}` ran out of memory.",
-            "Lower --batch-tokens, --max-length or (for `convert`) --memory, or use a device with "
-            "more memory.",
+            "Lower --batch-tokens, --max-length or (for `convert`) --memory. For `recover`, give "
+            "--activation-checkpointing, or shard the models with FSDP2.",
         ) from error
 
 

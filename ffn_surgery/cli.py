@@ -9,12 +9,12 @@ from typing import Any
 from ffn_surgery.allocator import reuse_freed_memory
 from ffn_surgery.api import execute
 from ffn_surgery.config import COMMANDS, Options
-from ffn_surgery.errors import SurgeryError
-from ffn_surgery.progress import is_main_process
+from ffn_surgery.errors import Stopped, SurgeryError
+from ffn_surgery.progress import is_main_process, log
 from ffn_surgery.version import __version__
 
 _POSITIONAL_ORDER = "model", "converted", "out"
-_LIMIT_MISSED, _INTERRUPTED = 3, 130
+_LIMIT_MISSED, _STOPPED, _INTERRUPTED = 3, 75, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,6 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         reuse_freed_memory()
         _quieten_libraries()
         result = execute(command, options)
+    except Stopped as stop:
+        log(str(stop))
+        return _STOPPED
     except (SurgeryError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

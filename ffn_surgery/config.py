@@ -163,8 +163,32 @@ class RecoverOptions(ComparisonOptions, FitOptions):
     learning_rate: float | None = Field(
         None, gt=0, description="peak learning rate; by default in proportion to the weights' size"
     )
-    accumulation: int = Field(1, gt=0, description="forward passes by each process in one step")
+    accumulation: int | None = Field(
+        None,
+        gt=0,
+        description="forward passes by each process in one step; by default more for more tokens",
+    )
     evaluations: int = Field(5, gt=0, description="times to measure the held-out loss")
+    label_weight: float = Field(
+        0.0, ge=0, le=1, description="the share of the loss that is on the data's own labels"
+    )
+    hidden_weight: float = Field(
+        0.0, ge=0, description="the weight of matching the output of each of the original's layers"
+    )
+    control: bool = Field(
+        False, description="train the original instead, on the same tokens and labels"
+    )
+    activation_checkpointing: bool = Field(
+        False, description="run each layer twice, to keep far fewer activations in memory"
+    )
+    compile: bool = Field(False, description="run the layers and the loss through torch.compile")
+    checkpoint_minutes: float = Field(15.0, ge=0, description="time between checkpoints")
+    keep_checkpoints: int = Field(
+        2, gt=0, description="how many of the latest to keep, besides the best"
+    )
+    tracker: Annotated[
+        tuple[Literal["tensorboard", "wandb", "mlflow"], ...], BeforeValidator(_as_list)
+    ] = Field((), description="also log to tensorboard, wandb or mlflow; may be repeated")
 
 
 class EvaluateOptions(ComparisonOptions):
@@ -181,9 +205,12 @@ class EvaluateOptions(ComparisonOptions):
 
 
 class ExportOptions(Options):
-    """Write a converted model again, checked, in another dtype or shard size."""
+    """Write a converted model again, or a checkpoint of `recover` as a model, and check it."""
 
-    converted: Converted
+    converted: Location = Field(description="a converted model, or a checkpoint of `recover`")
+    base: Location | None = Field(
+        None, description="for a checkpoint: the model that its run started from, if it has moved"
+    )
     out: Out
     dtype: Literal["float32", "float16", "bfloat16"] | None = Field(
         None, description="float32, float16 or bfloat16; by default the model's own"

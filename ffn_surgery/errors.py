@@ -16,6 +16,10 @@ class SurgeryError(Exception):
         return f"{self.cause}\n{self.cure}"
 
 
+class Stopped(SurgeryError):
+    """A run that was asked to stop, and has saved its work."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str], otherwise: str) -> SurgeryError:
     """The cure is the closest known name, or `otherwise` if none is close."""
     close = difflib.get_close_matches(name, known, n=1)

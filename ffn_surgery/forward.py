@@ -40,3 +40,8 @@ def run(model: nn.Module, inputs: Mapping[str, Any], seed: int = 0) -> Any:
         ):
             generator.manual_seed(seed)
         return model(**tree_map_only(Tensor, copy, dict(inputs)))
+
+
+def generate(model: Any, *args: Any, **settings: Any) -> Tensor:
+    """In this process alone. By default a model under FSDP would wait for the others."""
+    return model.generate(*args, synced_gpus=False, **settings)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ffn_surgery.errors import explained
 from ffn_surgery.progress import log
 from ffn_surgery.scratch import bytes_of
+from ffn_surgery.team import SOLO, Team
 
 Entry = dict[str, Tensor]
 
@@ -21,8 +22,8 @@ _FORMAT_VERSION = "1"
 class Journal:
     """An entry is named by a hash of all that it depends on, so a stale one is never used."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path | None = None, team: Team = SOLO) -> None:
+        self.folder, self._team = folder, team
         self._hash = hashlib.sha256(_FORMAT_VERSION.encode())
 
     def depends_on(self, *facts: object) -> None:
@@ -38,24 +39,27 @@ class Journal:
 
     def has(self, name: str) -> bool:
         path = self._path(name)
-        return path is not None and path.is_file()
+        return path is not None and self._team.first(path.is_file)
 
     def recall(self, name: str, work: Callable[[], Entry]) -> Entry:
-        """What `work` returns, or returned in an earlier run."""
+        """What `work` returns, or returned in an earlier run. The first process's is kept."""
         if (path := self._path(name)) is None:
             return work()
-        if path.is_file():
+        if self.has(name):
             log(f"Resuming: {name} is done already")
             with explained(f"{path} is damaged", "Delete it, and run this again."):
                 return {part: tensor.clone() for part, tensor in load_file(path).items()}
         entry = work()
+        self._team.first(lambda: self._write(entry, path))
+        return entry
+
+    def _write(self, entry: Entry, path: Path) -> None:
         with explained(f"Cannot write to {self.folder}", "Free some space, and run this again."):
             path.parent.mkdir(exist_ok=True)
             unfinished = path.with_suffix(".unfinished")
             tensors = {part: tensor.contiguous() for part, tensor in entry.items()}
             save_file(tensors, unfinished, {"format_version": _FORMAT_VERSION})
             unfinished.replace(path)
-        return entry
 
     def discard(self) -> None:
         if self.folder:

@@ -26,7 +26,9 @@ def log(message: str) -> None:
 
 
 @contextmanager
-def progress(description: str, total: float) -> Iterator[Advance]:
+def progress(
+    description: str, total: float, done_before: float = 0, status: Callable[[], str] = str
+) -> Iterator[Advance]:
     """A bar with the time remaining. A log file gets a line every half minute instead."""
     started = last_line = time.monotonic()
     live = _console.is_terminal and is_main_process()
@@ -34,15 +36,16 @@ def progress(description: str, total: float) -> Iterator[Advance]:
     # Work comes in phases of uneven speed, so the estimate looks back over the whole run.
     bar = Progress(*columns, console=_console, disable=not live, speed_estimate_period=float("inf"))
     task = bar.add_task(description, total=total)
+    bar.update(task, completed=done_before)
 
     def advance(amount: float) -> None:
         nonlocal last_line
-        bar.advance(task, amount)
-        now, done = time.monotonic(), bar.tasks[0].percentage / 100
-        if not live and done and now - last_line >= SECONDS_BETWEEN_LINES:
+        bar.update(task, advance=amount, description=description + status())
+        now, done = time.monotonic(), bar.tasks[0].completed
+        if not live and done > done_before and now - last_line >= SECONDS_BETWEEN_LINES:
             last_line = now
-            left = timedelta(seconds=round((now - started) * (1 - done) / done))
-            log(f"{description}: {done:.0%}, {left} remaining")
+            left = timedelta(seconds=round((now - started) * (total - done) / (done - done_before)))
+            log(f"{description}{status()}: {done / total:.0%}, {left} remaining")
 
     if live:
         with bar:

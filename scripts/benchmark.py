@@ -101,6 +101,12 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
     parser.add_argument("model")
     parser.add_argument("folder", type=Path)
     parser.add_argument("runs", nargs="*", default=_DEFAULT_RUNS)
+    return run_all(parser, argv, measure)
+
+
+def run_all(
+    parser: argparse.ArgumentParser, argv: list[str] | None, measure: Callable[..., dict[str, Any]]
+) -> list[dict[str, Any]]:
     for flag in ("--config", "--data", "--text-column", "--tokens", "--test-data"):
         parser.add_argument(flag)
     parser.add_argument("--test-tokens", type=int, default=16_384)

@@ -11,11 +11,12 @@ from helpers import write_jsonl
 
 from ffn_surgery import SurgeryError
 from ffn_surgery.config import DataOptions, EvaluateOptions
+from ffn_surgery.data.deck import Deal
 from ffn_surgery.data.documents import documents
 from ffn_surgery.data.passages import PASSAGE_CHARACTERS, passages
 from ffn_surgery.data.sample import Sample
 from ffn_surgery.data.sources import open_table
-from ffn_surgery.data.tokens import read_tokens
+from ffn_surgery.data.tokens import TokenReader
 from ffn_surgery.data.windows import benchmark_windows, windows
 from ffn_surgery.tasks.sampling import draw
 
@@ -161,9 +162,8 @@ def test_no_run_fits_on_what_another_run_holds_out(rows, tmp_path):
             return [list(range(7 * int(text), 7 * int(text) + 7)) for text in texts]
 
         options = DataOptions(data=data, tokens=tokens, seed=seed)
-        return [
-            set(part.tolist()) for part in read_tokens(read(data), options, encode, purpose, 200)
-        ]
+        reader = TokenReader(read(data), options, encode, Deal(purpose, tokens, 200))
+        return set(reader.train.tolist()), set(reader.held_out.tolist())
 
     (train, held_out), (later, held_out_later) = split("convert", 9000, 0), split("recover", 999, 1)
     assert held_out == held_out_later

@@ -19,7 +19,7 @@ def refused(converted, tmp_path, out, monkeypatch):
 
     for name in (
         "commands.convert.distil",
-        "commands.recover.train",
+        "training.loop.Loop.run",
         "tasks.causal_lm.sample_tokens",
     ):
         monkeypatch.setattr(f"ffn_surgery.{name}", long_work)
@@ -166,10 +166,12 @@ def test_recover_needs_a_converted_model_and_its_own_original(
     refused("newer format", "Upgrade", converted_copy, **recover)
 
 
-def test_layouts_that_would_quietly_run_as_something_else(
-    refused, original, converted, monkeypatch
-):
-    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    refused("FSDP", "--multi_gpu", converted, command=ffn_surgery.recover)
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    refused("one process", "without a launcher", original)
+def test_layouts_that_would_quietly_run_as_something_else(refused, converted, monkeypatch):
+    for name, value, cause, cure in (
+        ("ACCELERATE_USE_FSDP", "true", "the first FSDP", "fsdp2.yaml"),
+        ("ACCELERATE_USE_DEEPSPEED", "true", "DeepSpeed", "fsdp2.yaml"),
+        ("ACCELERATE_MIXED_PRECISION", "fp16", "fp16", "bf16"),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, value)
+            refused(cause, cure, converted, command=ffn_surgery.recover)

@@ -3,8 +3,11 @@
 import copy
 import hashlib
 import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,14 +18,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ffn_surgery.checkpoint.classes import Classes, is_stock
-from ffn_surgery.checkpoint.mapped import load_through
+from ffn_surgery.checkpoint.mapped import Fill, left_on_disk, load_through
 from ffn_surgery.checkpoint.native import in_format
 from ffn_surgery.checkpoint.preprocessors import Preprocessors
 from ffn_surgery.checkpoint.sentence import SentenceModules
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import DataOptions, InspectOptions
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.scratch import IN_MEMORY, Scratch
+from ffn_surgery.scratch import IN_MEMORY, Scratch, bytes_of
 from ffn_surgery.surgery.estimate import estimate
 from ffn_surgery.surgery.plan import make_plan
 from ffn_surgery.surgery.probe import find_probe
@@ -123,32 +126,10 @@ class Loader:
 
     def model(self, device: torch.device, scratch: Scratch = IN_MEMORY) -> PreTrainedModel:
         """In float32, frozen, with dropout off."""
-        source, model_class = self.source, self._builders[1]
-        # Refuse pickled, quantised and damaged weights, and fetch now what saving will need.
-        _ = source.dtype, source.licence_files, self.preprocessors.to_save
-        with explained(f"Cannot load the weights of {source.name}", _DAMAGED):
-            load = partial(
-                model_class.from_pretrained,
-                source.name,
-                revision=source.revision,
-                config=self.config,
-                dtype=torch.float32,
-                use_safetensors=True,
-            )
-            model, info = load_through(scratch, load)
-        optional = {key for key in info["missing_keys"] if _OFTEN_ABSENT.search(key)}
-        for key in optional:
-            _fill(model.get_parameter(key))
-        if missing := sorted({*info["missing_keys"]} - optional):
-            raise SurgeryError(
-                f"{source.name} lacks {len(missing)} of its weights, such as {missing[0]}.",
-                _DAMAGED,
-            )
-        if broken := first_not_finite(model):
-            raise SurgeryError(
-                f"{broken} of {source.name} holds NaN or infinity.",
-                "Use an earlier checkpoint, from before its training diverged.",
-            )
+        source, from_pretrained = self.source, self._from_pretrained()
+        with self._loading():
+            model, info = load_through(scratch, from_pretrained)
+        self._check(dict(model.named_parameters()), self._absent(info))
         for path in source.weight_files:
             with safe_open(path, "pt") as file:
                 spare = {
@@ -160,18 +141,78 @@ class Loader:
             )
         return placed(model.requires_grad_(False).eval(), device)
 
+    @contextmanager
+    def in_parts(self, folder: Path) -> Iterator[tuple[PreTrainedModel, Fill]]:
+        """The same model with its weights still on disk, and what reads those of one module."""
+        from_pretrained = self._from_pretrained()
+        with ExitStack() as stack:
+            with self._loading():
+                lazily = left_on_disk(from_pretrained, folder, Tensor.clone)
+                model, info, fill = stack.enter_context(lazily)
+            absent = self._absent(info)
+
+            def read(part: nn.Module) -> list[nn.Parameter]:
+                with self._loading():
+                    weights = fill(part)
+                fresh = set(weights)
+                self._check({k: w for k, w in model.named_parameters() if w in fresh}, absent)
+                return weights
+
+            yield model, read
+
+    def _loading(self) -> AbstractContextManager[None]:
+        return explained(f"Cannot load the weights of {self.source.name}", _DAMAGED)
+
+    def _from_pretrained(self) -> Callable[..., Any]:
+        source = self.source
+        # Refuse pickled, quantised and damaged weights, and fetch now what saving will need.
+        _ = source.dtype, source.licence_files, self.preprocessors.to_save
+        return partial(
+            self._builders[1].from_pretrained,
+            source.name,
+            revision=source.revision,
+            config=self.config,
+            dtype=torch.float32,
+            use_safetensors=True,
+        )
+
+    def _absent(self, info: dict[str, Any]) -> set[str]:
+        """The weights that the checkpoint lacks and can do without."""
+        optional = {key for key in info["missing_keys"] if _OFTEN_ABSENT.search(key)}
+        if missing := sorted({*info["missing_keys"]} - optional):
+            raise SurgeryError(
+                f"{self.source.name} lacks {len(missing)} of its weights, such as {missing[0]}.",
+                _DAMAGED,
+            )
+        return optional
+
+    def _check(self, weights: dict[str, nn.Parameter], absent: set[str]) -> None:
+        for key in absent & weights.keys():
+            _fill(weights[key])
+        if broken := first_not_finite(weights.items()):
+            raise SurgeryError(
+                f"{broken} of {self.source.name} holds NaN or infinity.",
+                "Use an earlier checkpoint, from before its training diverged.",
+            )
+
 
 def _fill(weight: nn.Parameter) -> None:
     """Random, as transformers would leave it, but the same in every run so that the hash holds."""
     weight.data = torch.from_numpy(np.random.RandomState(0).normal(0, 0.02, weight.shape)).float()
 
 
-def first_not_finite(model: nn.Module) -> str | None:
-    return next((name for name, p in model.named_parameters() if not p.isfinite().all()), None)
+def first_not_finite(weights: Iterable[tuple[str, Tensor]]) -> str | None:
+    return next((name for name, weight in weights if not weight.isfinite().all()), None)
 
 
 def weights_sha256(model: nn.Module) -> str:
     """A hash of the float32 values alone, so renaming or resharding does not change it."""
-    tensors = (weight.detach().cpu().contiguous().numpy() for weight in model.parameters())
-    digests = sorted(hashlib.sha256(tensor.data).digest() for tensor in tensors)
-    return hashlib.sha256(b"".join(digests)).hexdigest()
+    return joint_sha256(map(weight_digest, model.parameters()))
+
+
+def weight_digest(weight: Tensor) -> bytes:
+    return hashlib.sha256(bytes_of(weight)).digest()
+
+
+def joint_sha256(digests: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

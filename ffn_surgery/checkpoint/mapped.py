@@ -3,8 +3,9 @@
 import logging
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,42 +15,64 @@ from torch import Tensor, nn
 from ffn_surgery.scratch import Scratch
 
 _Owners = list[tuple[Any, str]]
+# Reads those weights of a module that are still on disk, and returns them.
+Fill = Callable[[nn.Module], list[nn.Parameter]]
 
 
 def load_through(scratch: Scratch, from_pretrained: Callable[..., Any]) -> tuple[Any, Any]:
-    """A model and its loading info. If `scratch` holds weights, each is copied into its files.
-
-    transformers still renames and converts the weights, but leaves them on disk for accelerate.
-    """
+    """A model and its loading info. If `scratch` holds weights, each is copied into its files."""
     if not scratch.holds_weights:
         return from_pretrained(output_loading_info=True)
-    # It would warn that the weights are on the meta device, which they do not stay on.
-    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory(dir=scratch.folder) as folder:
-        model, info = from_pretrained(
-            output_loading_info=True, device_map={"": "disk"}, offload_folder=folder
-        )
-        owners: dict[Tensor, _Owners] = defaultdict(list)
-        for module in model.modules():
-            for name, weight in module.named_parameters(recurse=False):
-                owners[weight].append((module, name))
-        shelf = scratch.shelf()
-        loaded = [nn.Parameter(shelf.keep(_read(*pair)), False) for pair in owners.items()]
-        remove_hook_from_module(model, recurse=True)
-    for weight, places in zip(loaded, owners.values(), strict=True):
-        for module, name in places:
-            setattr(module, name, weight)
-    for module in model.modules():
-        vars(module).pop("forward", None)
-    del model.hf_device_map
+    with left_on_disk(from_pretrained, scratch.folder, scratch.shelf().keep) as (model, info, fill):
+        fill(model)
     return model, info
 
 
-def _read(weight: Tensor, owners: _Owners) -> Tensor:
+@contextmanager
+def left_on_disk(
+    from_pretrained: Callable[..., Any], folder: Path | None, keep: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[Any, Any, Fill]]:
+    """transformers still renames and converts the weights, and accelerate finds them."""
+    # It would warn that the weights are on the meta device, which they do not stay on.
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(dir=folder) as converted:
+        model, info = from_pretrained(
+            output_loading_info=True, device_map={"": "disk"}, offload_folder=converted
+        )
+        hooks = {module: getattr(module, "_hf_hook", None) for module in model.modules()}
+        places = [
+            (weight, module, name)
+            for module in model.modules()
+            for name, weight in module.named_parameters(recurse=False)
+        ]
+        remove_hook_from_module(model, recurse=True)
+        for module in model.modules():
+            vars(module).pop("forward", None)
+        del model.hf_device_map
+        unread: dict[Tensor, _Owners] = defaultdict(list)
+        for weight, module, name in places:
+            setattr(module, name, weight)
+            unread[weight].append((module, name))
+
+        def fill(part: nn.Module) -> list[nn.Parameter]:
+            filled = []
+            for weight in [weight for weight in part.parameters() if weight in unread]:
+                owners = unread.pop(weight)
+                filled.append(
+                    nn.Parameter(keep(_read(weight, owners, hooks)), weight.requires_grad)
+                )
+                for module, name in owners:
+                    setattr(module, name, filled[-1])
+            return filled
+
+        yield model.requires_grad_(False).eval(), info, fill
+
+
+def _read(weight: Tensor, owners: _Owners, hooks: dict[nn.Module, Any]) -> Tensor:
     """A tied weight is stored under one of its names. The loading info lists a missing one."""
     if not weight.is_meta:
         return weight.data
     for module, name in owners:
         with suppress(KeyError):
-            return module._hf_hook.weights_map[name].to(weight.dtype)
+            return hooks[module].weights_map[name].to(weight.dtype)
     return torch.zeros_like(weight, device="cpu")

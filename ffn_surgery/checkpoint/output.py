@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +12,10 @@ from filelock import FileLock, Timeout
 
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.team import SOLO, Team
 
-_POINTER = "original.json"
+CHECKPOINTS = "checkpoints"
+_LOCK, _POINTER = "ffn_surgery.lock", "original.json"
 _POINTER_VERSION = 1
 _ANOTHER = "Give a new or empty folder as OUT."
 
@@ -61,10 +63,25 @@ class Output:
     def journal(self) -> Path:
         return self.work / "finished_steps"
 
+    @property
+    def checkpoints(self) -> Path:
+        return self.work / CHECKPOINTS
+
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, team: Team = SOLO) -> Iterator[None]:
         """Hold OUT against other runs. An OUT.work that ends up empty is removed."""
-        lock = FileLock(self.work / "ffn_surgery.lock")
+        with ExitStack() as stack:
+            team.first(lambda: stack.enter_context(self._locked()))
+            if not all(team.each((self.work / _LOCK).exists)):
+                raise SurgeryError(
+                    f"Not every process sees {self.work}.",
+                    "Give an OUT on a file system that all the machines share.",
+                )
+            yield
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        lock = FileLock(self.work / _LOCK)
         with explained(f"Cannot write to {self.work}", "Give an OUT in a folder that you own."):
             self.work.mkdir(parents=True, exist_ok=True)
             try:

@@ -68,10 +68,13 @@ class Converted:
 
     def load_original(self, loader: Loader, device: torch.device) -> PreTrainedModel:
         original = loader.model(device)
-        if weights_sha256(original) != self.report.origin.weights_sha256:
+        self.require_original(loader, weights_sha256(original))
+        return original
+
+    def require_original(self, loader: Loader, sha256: str) -> None:
+        if sha256 != self.report.origin.weights_sha256:
             raise SurgeryError(
                 f"The weights of {loader.source.name} are not those that "
                 f"{self.loader.source.name} was converted from.",
                 _GIVE_ORIGINAL,
             )
-        return original

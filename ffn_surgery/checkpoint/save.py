@@ -38,33 +38,38 @@ def save(
     shard_size: str = SHARD_SIZE,
     scratch: Scratch = IN_MEMORY,
 ) -> None:
-    """`model` is float32, and is left on the CPU in `dtype`."""
+    """`model` is float32, and is left on the CPU in `dtype`. A control is saved as what it is."""
     log(f"Saving and checking {output.folder}")
     shelf = scratch.weight_shelf()
     shelf.take_weights(model, torch.float32)
     round_to(model.cpu().eval(), dtype)
-    if broken := first_not_finite(model):
+    if broken := first_not_finite(model.named_parameters()):
         raise SurgeryError(f"{broken} is not finite in {dtype}; nothing was saved.", _WIDER)
     expected = probe_outputs(model, loader.probe.inputs)
     shelf.take_weights(model, dtype)
 
+    plan = None if report.is_control else report.plan
     shutil.rmtree(output.staging, ignore_errors=True)
     with explained(f"Cannot write {output.staging}", "Check the free space on that disk."):
         # A shard is in memory while it is written.
         shard_size = _SMALL_SHARD if scratch.holds_weights else shard_size
-        _write(model, loader, report.plan, output.staging, shard_size)
+        _write(model, loader, plan, output.staging, shard_size)
         report.write(output.staging)
-    auto = loader.classes.autos[0] if report.plan.format == CUSTOM else None
+    auto = loader.classes.autos[0] if _has_code(loader, plan) else None
     verify_saved(model, output.staging, auto, loader.probe.inputs, expected, scratch)
     if auto:
         verify_spare(loader.spare_weights, output.staging)
     output.publish(local_original)
 
 
+def _has_code(loader: Loader, plan: Plan | None) -> bool:
+    return plan.format == CUSTOM if plan else not is_stock(loader.classes.model)
+
+
 def _write(
-    model: PreTrainedModel, loader: Loader, plan: Plan, folder: Path, shard_size: str
+    model: PreTrainedModel, loader: Loader, plan: Plan | None, folder: Path, shard_size: str
 ) -> None:
-    custom = plan.format == CUSTOM
+    custom = _has_code(loader, plan)
     # Old checkpoints hold sampling flags without do_sample. They load, but would not save.
     settings = model.generation_config if model.can_generate() else None
     if settings:
@@ -85,6 +90,13 @@ def _write(
     for path in loader.source.licence_files:
         shutil.copyfile(path, folder / path.name)
 
+    if custom:
+        for class_ in {loader.classes.config, *loader.classes.heads.values()}:
+            if not is_stock(class_):
+                custom_object_save(class_, folder)
+    if plan is None:
+        return
+
     config = json.loads((folder / "config.json").read_bytes())
     config["swiglu"] = {"format_version": modeling_swiglu.FORMAT_VERSION}
     if custom:
@@ -101,9 +113,6 @@ def _write(
 
 def _write_classes(classes: Classes, folder: Path) -> dict[str, Any]:
     """Write the code that builds the model, and return the config's fields that point at it."""
-    for class_ in {classes.config, *classes.heads.values()}:
-        if not is_stock(class_):
-            custom_object_save(class_, folder)
     shutil.copyfile(modeling_swiglu.__file__, folder / "modeling_swiglu.py")
     (folder / f"{CLASSES_MODULE}.py").write_text(classes.declarations(), encoding="utf-8")
     return {

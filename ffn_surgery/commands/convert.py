@@ -2,6 +2,9 @@
 
 import time
 
+import torch
+from transformers import PreTrainedModel
+
 from ffn_surgery.checkpoint.load import Loader, weights_sha256
 from ffn_surgery.checkpoint.native import as_native
 from ffn_surgery.checkpoint.output import Output
@@ -10,6 +13,7 @@ from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import ConvertOptions
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.journal import Journal
+from ffn_surgery.memory import available_memory
 from ffn_surgery.precision import choose_device
 from ffn_surgery.products import fast_products
 from ffn_surgery.progress import log
@@ -22,8 +26,9 @@ from ffn_surgery.surgery.streaming import streaming_if_needed
 from ffn_surgery.surgery.verify import check_mlps
 from ffn_surgery.tasks.batch import Demand, count_tokens
 from ffn_surgery.tasks.compare import compare
-from ffn_surgery.team import SOLO
-from ffn_surgery.training.launch import require_one_process
+from ffn_surgery.tasks.task import Prepare
+from ffn_surgery.team import SOLO, Team
+from ffn_surgery.training.launch import joined, launched_processes, processes_here
 from ffn_surgery.version import __version__
 
 # A run resumes even if these changed. The weights and the data count by their content.
@@ -31,9 +36,14 @@ _MAY_DIFFER = {"model", "revision", "out", "data", "memory", "device"}
 
 
 def run(options: ConvertOptions) -> Report:
+    if launched_processes() == 1:
+        return _convert(options, choose_device(options.device), SOLO)
+    with joined(options.device) as cluster:
+        return _convert(options, cluster.device, cluster.team)
+
+
+def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Report:
     started = time.monotonic()
-    require_one_process("convert")
-    device = choose_device(options.device)
     source = Source.locate(options.model, options.revision, options.trust_remote_code)
     if source.is_converted:
         raise SurgeryError(
@@ -46,56 +56,55 @@ def run(options: ConvertOptions) -> Report:
     require_sites(plan)
     options = loader.budgeted(options)
     task = loader.task(options)
-    cost = loader.estimate(plan, options, device)
-    scratch, journal = Scratch(output.work, cost.weights_on_disk), Journal(output.journal)
+    memory = (options.memory or available_memory()) // processes_here()
+    cost = loader.estimate(plan, options.model_copy(update={"memory": memory}), device)
+    scratch, journal = Scratch(output.work, cost.weights_on_disk), Journal(output.journal, team)
     demand = Demand.of(options, "convert", least_tokens(plan), scratch=scratch, journal=journal)
 
-    with output.claimed(), scratch.trimmer.running():
+    def fit(prepare: Prepare) -> tuple[PreTrainedModel, Report]:
+        original = loader.model(device, scratch)
+        check_mlps(original, loader.probe.inputs, plan.sites)
+        origin = Origin(
+            name=None if source.folder else source.name,
+            revision=source.revision,
+            weights_sha256=weights_sha256(original),
+        )
+        log(f"Converting {len(plan.sites)} MLPs of {source.name} on {device}")
+        if plan.skipped:
+            log(f"{len(plan.skipped)} other parts stay as they are; `inspect` says why.")
+
+        journal.depends_on(
+            origin.weights_sha256, __version__, options.model_dump(exclude=_MAY_DIFFER)
+        )
+        with fast_products(device):
+            corpus = prepare(original, team)
+        journal.depends_on([batch.inputs for batch in corpus.train])
+        how = source.dtype, options.epochs, options.seed, scratch, journal, team
+        model, fits = distil(original, task, corpus.train, plan.sites, *how)
+        model = as_native(model, plan, loader.probe.inputs, source.dtype)
+        stage = Stage(
+            command="convert",
+            processes=team.size,
+            tokens=count_tokens(corpus.train),
+            held_out_tokens=count_tokens(corpus.held_out),
+            after=compare(task, model, original, corpus.held_out, team),
+            blocks=tuple(fits),
+            seconds=time.monotonic() - started,
+            **corpus.account(),
+            **provenance(options),
+        )
+        return model, Report(origin=origin, plan=plan, stages=(stage,))
+
+    def finish(model: PreTrainedModel, report: Report) -> Report:
+        save(model, loader, report, source.dtype, output, source.folder, scratch=scratch)
+        journal.discard()
+        return report
+
+    with output.claimed(team), scratch.trimmer.running():
         prepare = task.read(demand)
-        output.require_space(least_disk(plan, source.dtype, cost))
+        team.each(lambda: output.require_space(least_disk(plan, source.dtype, cost)))
         if cost.weights_on_disk:
             log("The weights do not fit in memory, so they are read from disk as they are needed.")
         with streaming_if_needed(device, 4 * (plan.parameters_before + plan.block_parameters)):
-            original = loader.model(device, scratch)
-            check_mlps(original, loader.probe.inputs, plan.sites)
-            origin = Origin(
-                name=None if source.folder else source.name,
-                revision=source.revision,
-                weights_sha256=weights_sha256(original),
-            )
-            log(f"Converting {len(plan.sites)} MLPs of {source.name} on {device}")
-            if plan.skipped:
-                log(f"{len(plan.skipped)} other parts stay as they are; `inspect` says why.")
-
-            journal.depends_on(
-                origin.weights_sha256, __version__, options.model_dump(exclude=_MAY_DIFFER)
-            )
-            with fast_products(device):
-                corpus = prepare(original, SOLO)
-            journal.depends_on([batch.inputs for batch in corpus.train])
-            model, fits = distil(
-                original,
-                task,
-                corpus.train,
-                plan.sites,
-                source.dtype,
-                options.epochs,
-                options.seed,
-                scratch,
-                journal,
-            )
-            model = as_native(model, plan, loader.probe.inputs, source.dtype)
-            stage = Stage(
-                command="convert",
-                tokens=count_tokens(corpus.train),
-                held_out_tokens=count_tokens(corpus.held_out),
-                after=compare(task, model, original, corpus.held_out),
-                blocks=tuple(fits),
-                seconds=time.monotonic() - started,
-                **corpus.account(),
-                **provenance(options),
-            )
-        report = Report(origin=origin, plan=plan, stages=(stage,))
-        save(model, loader, report, source.dtype, output, source.folder, scratch=scratch)
-        journal.discard()
-    return report
+            fitted = fit(prepare)
+        return team.first(lambda: finish(*fitted))

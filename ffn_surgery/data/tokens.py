@@ -1,79 +1,86 @@
-"""Turn a source of text into two streams of token ids: one to fit on and one held out."""
+"""Turn a source of text into streams of token ids: some to fit on and one held out."""
 
 from array import array
-from collections.abc import Callable, Iterable
-from itertools import islice
+from collections.abc import Callable, Container, Iterable
 
 import torch
 from torch import Tensor
 
 from ffn_surgery.config import DataOptions
+from ffn_surgery.data.deck import Card, Deal, Deck
 from ffn_surgery.data.passages import passages
-from ffn_surgery.data.sample import (
-    CHARACTERS_PER_TOKEN,
-    HUB_CHARACTERS,
-    LARGEST_HELD_OUT_SHARE,
-    Sample,
-)
-from ffn_surgery.data.sources import is_local, no_text
+from ffn_surgery.data.sample import LARGEST_HELD_OUT_SHARE
+from ffn_surgery.data.sources import no_text
 from ffn_surgery.progress import log
 
 Encode = Callable[[list[str]], list[list[int]]]
 
 # Tokens of one document are alike, so windows are picked from a stream several times too long.
 _SURPLUS, _LARGEST_SURPLUS = 7, 3_000_000
+_TEXTS_AT_ONCE = 64
 
 
-def read_tokens(
-    documents: Iterable[str],
-    options: DataOptions,
-    encode: Encode,
-    purpose: str,
-    held_out_tokens: int,
-) -> tuple[Tensor, Tensor]:
-    """(train, held out), where train may be longer than `options.tokens`.
+class TokenReader:
+    """`train` has the tokens that `deal` wants first, and a surplus if no more are to follow.
 
-    Which text is held out depends on neither the seed nor the purpose, so text that `convert`
-    fitted on cannot later flatter a model in `recover`.
+    `taken` is the place in the deck from which `more` goes on.
     """
-    source = options.data or ""
-    surplus = min(_SURPLUS * options.tokens, _LARGEST_SURPLUS)
-    wanted = options.tokens + surplus + held_out_tokens
-    reserve: Sample[str] = Sample("held out", held_out_tokens * CHARACTERS_PER_TOKEN)
-    pool: Sample[str] = Sample(f"{purpose} {options.seed}", wanted * CHARACTERS_PER_TOKEN)
-    unread = float("inf") if is_local(source) else HUB_CHARACTERS + wanted * CHARACTERS_PER_TOKEN
-    for document in documents:
-        for passage in passages(document):
-            for sample in (reserve, pool):
-                sample.offer(passage, passage.encode(), len(passage))
-        if (unread := unread - len(document)) <= 0:
-            break
 
-    encoded = _encode(pool, encode, wanted)
-    if not encoded:
-        raise no_text(source)
-    available = sum(map(len, encoded.values()))
-    if available < wanted:
-        held_out_tokens = min(held_out_tokens, int(available * LARGEST_HELD_OUT_SHARE))
-    reserved = _encode(reserve, encode, held_out_tokens)
-    held_out = _joined(reserved.values())
-    train = _joined(ids for passage, ids in encoded.items() if passage not in reserved)
-    train = torch.cat([train, held_out[held_out_tokens:]])
-    if len(train) < options.tokens:
-        log(f"The data gives {len(train):,} of the {options.tokens:,} tokens asked for.")
-    return train, held_out[:held_out_tokens]
+    def __init__(
+        self, documents: Iterable[str], options: DataOptions, encode: Encode, deal: Deal
+    ) -> None:
+        self._encode, self._team, held_out_tokens = encode, deal.team, deal.held_out_tokens
+        surplus = min(_SURPLUS * deal.tokens, _LARGEST_SURPLUS) * (deal.tokens == options.tokens)
+        extra = surplus + held_out_tokens
+        texts = (passage for document in documents for passage in passages(document))
+        cards = (Card(text, text.encode(), len(text), text.encode()) for text in texts)
+        self.deck: Deck[str] = Deck(cards, options, deal, options.tokens + extra)
 
+        encoded, self.taken = self._leading(self.deck.items, 0, deal.tokens + extra)
+        if not encoded:
+            raise no_text(options.data or "")
+        available = sum(map(len, encoded.values()))
+        if available < deal.tokens + extra:
+            held_out_tokens = min(held_out_tokens, int(available * LARGEST_HELD_OUT_SHARE))
+        self._reserved, _ = self._leading(
+            lambda start, most: self.deck.reserve[start : start + most], 0, held_out_tokens
+        )
+        held_out = _joined(self._reserved.values())
+        train = _joined(ids for passage, ids in encoded.items() if passage not in self._reserved)
+        self.train = torch.cat([train, held_out[held_out_tokens:]])
+        self.held_out = held_out[:held_out_tokens]
+        if len(self.train) < deal.tokens:
+            log(f"The data gives {len(self.train):,} of the {options.tokens:,} tokens asked for.")
 
-def _encode(sample: Iterable[str], encode: Encode, tokens: int) -> dict[str, array]:
-    """The fewest leading passages that give this many tokens."""
-    encoded: dict[str, array] = {}
-    remaining = iter(sample)
-    while tokens > 0 and (texts := list(islice(remaining, 64))):
-        for text, ids in zip(texts, encode(texts), strict=True):
-            if tokens > 0:
-                encoded[text] = array("q", ids)
-                tokens -= len(ids)
-    return encoded
+    def more(self, start: int, tokens: int) -> tuple[Tensor, int]:
+        """At least this many tokens, unless the deck ends, and the place to go on from."""
+        encoded, taken = self._leading(self.deck.items, start, tokens, self._reserved)
+        return _joined(encoded.values()), taken
+
+    def _leading(
+        self,
+        fetch: Callable[[int, int], list[str]],
+        place: int,
+        tokens: int,
+        left_out: Container[str] = (),
+    ) -> tuple[dict[str, array], int]:
+        """The fewest passages from this place on that give this many tokens, and where they end."""
+
+        def encode(texts: list[str]) -> list[array]:
+            return [array("q", ids) for ids in self._encode(texts)]
+
+        encoded: dict[str, array] = {}
+        while tokens > 0 and (texts := fetch(place, _TEXTS_AT_ONCE * self._team.size)):
+            groups = [texts[i : i + _TEXTS_AT_ONCE] for i in range(0, len(texts), _TEXTS_AT_ONCE)]
+            pieces = (ids for group in self._team.map(encode, groups) for ids in group)
+            for text, ids in zip(texts, pieces, strict=True):
+                if tokens <= 0:
+                    break
+                place += 1
+                if text not in left_out and text not in encoded:
+                    encoded[text] = ids
+                    tokens -= len(ids)
+        return encoded, place
 
 
 def _joined(pieces: Iterable[array]) -> Tensor:

@@ -1,8 +1,9 @@
 """Cut a stream of token ids into batches of windows."""
 
 import math
+import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -22,16 +23,18 @@ def windows(
     batch_tokens: int,
     opening: Sequence[int],
     varied: bool = False,
+    short: bool = True,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """(ids, mask) pairs that hold `tokens` of the stream's tokens, or all if it has fewer.
 
     The windows are spread evenly over the stream, and each starts with `opening`. If `varied`, each
-    is the most novel in its stretch of the stream. Only the last batch can have padding.
+    is the most novel in its stretch of the stream. Unless `short`, all have the full length. Only
+    the last batch can have padding.
     """
     tokens = min(tokens, len(stream))
     start = torch.tensor(opening, dtype=torch.long)
     shares: dict[int, float] = defaultdict(float)
-    for length, share in (*_SHORT_SHARES.items(), (max_length, _LONG_SHARE)):
+    for length, share in (*(_SHORT_SHARES.items() if short else ()), (max_length, _LONG_SHARE)):
         shares[min(length, max_length)] += share
     used: Counter[int] = Counter()
     variety = Variety()
@@ -52,6 +55,21 @@ def windows(
             rows.append(torch.cat([start, window(used.total(), size)]))
             used[length] += size
         yield padded(rows)
+
+
+def shuffled(cut: Iterable[tuple[Tensor, Tensor]], salt: str) -> list[tuple[Tensor, Tensor]]:
+    """The same windows in batches of the same shapes, so that a batch mixes many documents."""
+    rng, batches = random.Random(salt), list(cut)
+    rows: dict[int, list[Tensor]] = defaultdict(list)
+    for ids, mask in batches:
+        rows[ids.shape[1]] += ids if mask.all() else ()
+    rng.shuffle(batches)
+    for each in rows.values():
+        rng.shuffle(each)
+    return [
+        (torch.stack([rows[ids.shape[1]].pop() for _ in ids]) if mask.all() else ids, mask)
+        for ids, mask in batches
+    ]
 
 
 def benchmark_windows(

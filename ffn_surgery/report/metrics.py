@@ -5,6 +5,7 @@ METRICS = {
     "cosine_distance": ("1 - cosine to the original", ".4f"),
     "squared_error": ("squared error from the original", ".4f"),
     "relative_error": ("relative squared error of the outputs", ".4f"),
+    "label_loss": ("loss on the labels", ".4f"),
     "agreement": ("same top prediction", ".1%"),
     "flipped": ("flipped predictions", ",.0f"),
     "cosine": ("cosine to the original", ".4f"),

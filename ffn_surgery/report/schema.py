@@ -16,7 +16,7 @@ FORMAT_VERSION = 3
 Metrics = dict[str, float]
 
 # Paths, and the user's own text.
-_PRIVATE_OPTIONS = {"model", "converted", "original", "out", "data", "prefix"}
+_PRIVATE_OPTIONS = {"model", "converted", "original", "out", "data", "prefix", "base"}
 
 
 class Origin(Record):
@@ -33,6 +33,17 @@ class CurvePoint(Record):
     model_config = ConfigDict(extra="allow")
 
     tokens: int
+    seconds: float | None = None
+
+
+class Training(Record):
+    """How a recovery ran. The layout is that of its last start."""
+
+    layout: Literal["one process", "DDP", "FSDP2"]
+    precision: Literal["float32", "bfloat16"]
+    steps: int = 0
+    batches_per_step: int
+    learning_rate: float
 
 
 class Stage(Record):
@@ -52,6 +63,7 @@ class Stage(Record):
     after: Metrics = Field(default_factory=dict)
     blocks: tuple[BlockFit, ...] = ()
     curve: tuple[CurvePoint, ...] = ()
+    training: Training | None = None
 
 
 class Report(Record):
@@ -59,6 +71,11 @@ class Report(Record):
     origin: Origin
     plan: Plan
     stages: tuple[Stage, ...]
+
+    @property
+    def is_control(self) -> bool:
+        """Then the model beside it is the original, trained further."""
+        return any(stage.options.get("control") for stage in self.stages)
 
     def followed_by(self, stage: Stage) -> "Report":
         return self.model_copy(

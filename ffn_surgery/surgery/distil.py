@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 
 from ffn_surgery.fit.block import Recipe, fit_block
 from ffn_surgery.fit.caution import ONE_JOB, OPEN_ENDED, PICTURES
+from ffn_surgery.fit.problem import Rows
 from ffn_surgery.journal import Entry, Journal
 from ffn_surgery.modeling_swiglu import graft, new_block
 from ffn_surgery.precision import flushing_denormals, round_to
@@ -24,6 +26,7 @@ from ffn_surgery.surgery.streaming import placed
 from ffn_surgery.surgery.verify import check_grafts, mlp_at
 from ffn_surgery.tasks.batch import Batch, count_tokens
 from ffn_surgery.tasks.task import Task
+from ffn_surgery.team import SOLO, Team
 
 # Reading a layer's activations takes about as long as this many epochs of refinement.
 _CAPTURE_COST = 1.7
@@ -41,18 +44,23 @@ def distil(
     seed: int,
     scratch: Scratch = IN_MEMORY,
     journal: Journal | None = None,
+    team: Team = SOLO,
 ) -> tuple[PreTrainedModel, list[BlockFit]]:
-    """The converted model, which shares all its other weights with the unchanged original."""
+    """The converted model, which shares all its other weights with the unchanged original.
+
+    A team shares the passes over the data. Its first process fits each block.
+    """
     journal, device = journal or Journal(), original.device
     with fast_products(device):
-        measured = sensitivities(original, task, batches, sites, seed, scratch, journal)
+        measured = sensitivities(original, task, batches, sites, seed, scratch, journal, team)
     regular = [site for site in sites if not (site.routed or measured[site].irregular)]
     skip_finished = len(regular) == len(sites) and can_skip_finished(original, batches[0], sites)
     if not skip_finished:
         log("This model's layers cannot be run one at a time, so conversion will be slower.")
     converted = sharing_weights(original)
     teacher, student = (
-        Replay(model, batches, sites, skip_finished, scratch) for model in (original, converted)
+        Replay(model, batches, sites, skip_finished, scratch, team)
+        for model in (original, converted)
     )
     caution = OPEN_ENDED if task.even else PICTURES if task.reads_images else ONE_JOB
     budget = 0 if task.even else count_tokens(batches)
@@ -81,6 +89,10 @@ def distil(
                     seen = seen_inputs(teacher, experts if site.routed else [site], measured, seed)
                 rows = own_rows(site, mlp, seen, generator, scratch)
                 advance(_CAPTURE_COST)
+        return team.first(lambda: fit_to(cast(Rows, rows), site, generator))
+
+    def fit_to(rows: Rows, site: Site, generator: torch.Generator) -> Entry:
+        mlp, sensitivity = mlp_at(original, site), measured[site]
         fitted = fit_block(
             mlp,
             rows,
@@ -96,7 +108,7 @@ def distil(
         # Rounded now, so that later blocks correct the rounding too.
         round_to(fitted.block, dtype)
         errors = {name: torch.tensor(getattr(fitted, name)) for name in _ERRORS}
-        return fitted.block.state_dict() | errors
+        return fitted.block.cpu().state_dict() | errors
 
     fits, shelf = [], scratch.weight_shelf()
     names = [f"fitting {site.first}" for site in sites]

@@ -25,6 +25,7 @@ from ffn_surgery.surgery.residual import ResidualWatch
 from ffn_surgery.surgery.site import Site
 from ffn_surgery.surgery.verify import REPORT_IT, agree, as_rows, observe
 from ffn_surgery.tasks.batch import Batch
+from ffn_surgery.team import SOLO, Team
 
 
 class Capture(NamedTuple):
@@ -48,7 +49,7 @@ def _constant(output: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class Replay:
-    """Reads the sites of one model, in the order that they run."""
+    """Reads the sites of one model, in the order that they run, on a process's share of batches."""
 
     def __init__(
         self,
@@ -57,7 +58,13 @@ class Replay:
         sites: Sequence[Site],
         skip_finished: bool,
         scratch: Scratch = IN_MEMORY,
+        team: Team = SOLO,
     ) -> None:
+        self.team, self.indices, batches = (
+            team,
+            team.share(range(len(batches))),
+            team.share(batches),
+        )
         self.model, self.batches, self.sites = model, batches, list(sites)
         self.skip_finished, self.scratch = skip_finished, scratch
         self._finished: set[str] = set()

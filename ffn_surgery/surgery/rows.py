@@ -1,5 +1,6 @@
 """The rows that one block is fitted to."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -29,16 +30,16 @@ def corrective_rows(
     task: Task,
     correction: float,
     advance: Advance,
-) -> Rows:
+) -> Rows | None:
     """The student's inputs, and the outputs that would take it this share of the way back to the
-    teacher's stream.
+    teacher's stream. Only the first process of a team gets them.
     """
 
     def parts() -> Iterator[tuple[Tensor, ...]]:
-        captures = zip(
-            teacher.batches, teacher.read(site), student.read(site, without_mlp=True), strict=True
-        )
-        for index, (batch, wanted, have) in enumerate(captures):
+        reads = teacher.read(site), student.read(site, without_mlp=True)
+        for index, batch, wanted, have in zip(
+            teacher.indices, teacher.batches, *reads, strict=True
+        ):
             count = len(wanted.inputs)
             real = sensitivity.real_rows(index, batch, count).to(wanted.inputs.device)
             aligned = have.inputs.shape == wanted.inputs.shape
@@ -58,10 +59,15 @@ def corrective_rows(
             if task.reads_images:
                 # Vision transformers give a few patches huge norms, and not always the same ones.
                 spread = spread.maximum(have.stream.var(1))
-            yield x, target, spread[real], sensitivity.importance(index, count).to(x)[real]
+            part = x, target, spread[real], sensitivity.importance(index, count).to(x)[real]
+            yield tuple(each.cpu() for each in part)
             advance(1 / len(teacher.batches))
 
-    inputs, targets, spread, importance = teacher.scratch.joined(parts())
+    everyones = teacher.team.stream(parts())
+    if not teacher.team.leads:
+        deque(everyones, maxlen=0)
+        return None
+    inputs, targets, spread, importance = teacher.scratch.joined(everyones)
     # Norms divide the stream by its spread, so an error matters less where that is large.
     weights = (spread.median().clamp(min=1e-12) / spread).clamp(max=_HEAVIEST_ROW)
     if not task.even:
@@ -82,9 +88,9 @@ def seen_inputs(
     """
     generator, shelf = torch.Generator().manual_seed(seed), teacher.scratch.shelf()
     parts: dict[Site, list[tuple[Tensor, Tensor]]] = {site: [] for site in sites}
-    for index, (batch, seen) in enumerate(
-        zip(teacher.batches, teacher.read_inputs(sites), strict=True)
-    ):
+    mine = ({site: x.cpu() for site, x in seen.items()} for seen in teacher.read_inputs(sites))
+    passes = zip(teacher.indices, teacher.batches, mine, strict=True)
+    for index, batch, seen in teacher.team.stream(passes):
         for site, x in seen.items():
             real = sensitivities[site].real_rows(index, batch, len(x)).nonzero()[:, 0]
             kept = real[torch.randperm(len(real), generator=generator)[: batch.tokens]]

@@ -19,6 +19,7 @@ from ffn_surgery.surgery.site import Site
 from ffn_surgery.surgery.taps import spilling, tapped
 from ffn_surgery.tasks.batch import Batch, count_tokens, take_tokens
 from ffn_surgery.tasks.task import Task
+from ffn_surgery.team import SOLO, Team
 
 # A (d, d) covariance needs several times d rows, and a unit that seldom fires needs more.
 _ROWS_PER_FEATURE, _SHARE_OF_TOKENS, _ENOUGH_TOKENS = 8, 0.1, 32_768
@@ -125,6 +126,22 @@ class _Meter:
         self.counts.append(sum(map(len, self.calls)))
         self.calls = []
 
+    def merge(self, team: Team, batches: int) -> None:
+        """Take in what the other processes measured of their batches."""
+        if team.size == 1:
+            return
+        for sums in (self.metric, self.activity, self.slope, self.effect):
+            sums.copy_(team.sum(sums))
+        mine = [
+            part.clone() for part in torch.cat([torch.zeros(0), *self.sizes]).split(self.counts)
+        ]
+        sizes, distinct, irregular = zip(
+            *team.each(lambda: (mine, self.distinct, self.irregular)), strict=True
+        )
+        self.sizes = team.in_order(sizes, batches)
+        self.counts = [len(each) for each in self.sizes]
+        self.distinct, self.irregular = set().union(*distinct), any(irregular)
+
     def result(self) -> Sensitivity:
         felt = self.effect / self.slope.clamp(min=1e-300)
         felt *= self.activity.sum() / felt.sum()
@@ -145,9 +162,10 @@ def sensitivities(
     seed: int,
     scratch: Scratch,
     journal: Journal,
+    team: Team = SOLO,
 ) -> dict[Site, Sensitivity]:
     def measure() -> Entry:
-        meters = _measure(model, task, batches, sites, seed, scratch)
+        meters = _measure(model, task, batches, sites, seed, scratch, team)
         _require_exercised(meters, count_tokens(batches))
         return {
             f"{index} {field}": tensor
@@ -170,11 +188,13 @@ def _measure(
     sites: Sequence[Site],
     seed: int,
     scratch: Scratch,
+    team: Team,
 ) -> dict[Site, _Meter]:
     tokens = gradient_tokens(count_tokens(batches), max(s.features for s in sites), task.even)
     leading = len(take_tokens(batches, tokens))
-    wanted = [index < leading or batch.padded for index, batch in enumerate(batches)]
-    shelf, generator = scratch.weight_shelf(), torch.Generator().manual_seed(seed)
+    mine = team.share(range(len(batches)))
+    wanted = [index < leading or batches[index].padded for index in mine]
+    shelf, generator = scratch.weight_shelf(), torch.Generator().manual_seed(seed + team.rank)
     meters = {site: _Meter(site, task.even, shelf) for site in sites}
     with ExitStack() as stack, torch.enable_grad():
         advance = stack.enter_context(progress("Measuring sensitivity", sum(wanted)))
@@ -182,10 +202,13 @@ def _measure(
             second = module_at(model, site.second)
             stack.enter_context(second.register_forward_pre_hook(meter.before))
             stack.enter_context(second.register_forward_hook(meter.after))
-        for index, (batch, measured) in enumerate(zip(batches, wanted, strict=True)):
+        for index, measured in zip(mine, wanted, strict=True):
+            for meter in meters.values():
+                # Later batches are measured only to find their padding.
+                meter.counting = index < leading
             if measured:
                 with spilling(model, scratch):
-                    predicted = task.predict(model, batch)
+                    predicted = task.predict(model, batches[index])
                 loss = task.loss.probe(predicted, generator)
                 if loss.requires_grad:
                     loss.backward()
@@ -193,8 +216,8 @@ def _measure(
                 advance(1)
             for meter in meters.values():
                 meter.end_batch(measured)
-                # Later batches are measured only to find their padding.
-                meter.counting = index + 1 < leading
+    for meter in meters.values():
+        meter.merge(team, len(batches))
     return meters
 
 

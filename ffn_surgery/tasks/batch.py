@@ -1,16 +1,20 @@
 """Batches, and what a command asks of its data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ffn_surgery.config import FitOptions
+from ffn_surgery.data.deck import Deal, Deck
 from ffn_surgery.forward import run
 from ffn_surgery.journal import Journal
 from ffn_surgery.progress import log
 from ffn_surgery.scratch import IN_MEMORY, Scratch
+from ffn_surgery.team import SOLO, Team
 
 NO_TARGET = -100
 
@@ -40,6 +44,11 @@ class Batch:
         """How much the batch counts for in a mean loss."""
         return self.examples if self.mask is None else int(self.mask.sum())
 
+    @property
+    def wanted_tokens(self) -> Tensor:
+        """The target of each prediction."""
+        return torch.zeros(0).long() if self.targets is None else self.targets[self.mask]
+
     def at_mask(self, outputs: Tensor) -> Tensor:
         """(predictions, k) from (examples, positions, k). Some models prepend positions."""
         if self.mask is None:
@@ -65,13 +74,20 @@ def count_tokens(batches: Sequence[Batch]) -> int:
 
 @dataclass(frozen=True)
 class Corpus:
-    """Batches to fit on, batches that no fit ever sees, and the rows that were not used whole."""
+    """Batches to fit on, batches that no fit ever sees, and the rows that were not used whole.
+
+    For a budget that streams, `train` is the first round, which used the `deck` up to `taken`.
+    `later(round, taken, tokens)` gives another.
+    """
 
     train: list[Batch]
     held_out: list[Batch]
     source: str
     skipped_rows: Mapping[str, int] = field(default_factory=dict)
     truncated_rows: int = 0
+    deck: Deck[Any] | None = None
+    taken: int = 0
+    later: Callable[[int, int, int], "Corpus"] | None = None
 
     def account(self) -> dict[str, Any]:
         """The fields that a report gives its data."""
@@ -86,7 +102,9 @@ class Corpus:
 class Demand:
     """What a command wants of its data. Each `purpose` draws a different sample.
 
-    Images and clips may wait in `scratch`, and text that a model wrote in `journal`.
+    Images and clips may wait in `scratch`, and text that a model wrote in `journal`. With a
+    `round_tokens` the data streams: it comes in rounds of that size, which `readers` share,
+    and its rows wait in `spool`.
     """
 
     purpose: str
@@ -94,6 +112,10 @@ class Demand:
     held_out_tokens: int
     scratch: Scratch = IN_MEMORY
     journal: Journal = field(default_factory=Journal)
+    round_tokens: int | None = None
+    readers: Team = SOLO
+    spool: Path | None = None
+    labelled: bool = False
 
     @classmethod
     def of(cls, options: FitOptions, purpose: str, least_tokens: int, **stores: Any) -> "Demand":
@@ -103,6 +125,11 @@ class Demand:
         return cls(
             purpose, min(least_tokens, options.tokens // 2), options.held_out_tokens, **stores
         )
+
+    def deal(self, tokens: int) -> Deal:
+        """What to draw first, of a budget of this many tokens."""
+        first = min(tokens, self.round_tokens or tokens)
+        return Deal(self.purpose, first, self.held_out_tokens, self.readers, self.spool)
 
     def shortfall(self, tokens: int) -> str:
         return (

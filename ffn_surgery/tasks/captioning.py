@@ -8,6 +8,7 @@ import torch
 from ffn_surgery.data.columns import Columns, text_of
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import explained
+from ffn_surgery.forward import generate
 from ffn_surgery.progress import progress
 from ffn_surgery.tasks.batch import NO_TARGET
 from ffn_surgery.tasks.examples import Example
@@ -43,8 +44,8 @@ class Captioning(RowTask, TokenTask):
     def complete(self, examples: list[Example], model: Any, team: Team) -> list[Example]:
         def reply(example: Example) -> str:
             inputs = {name: value.to(model.device) for name, value in example.inputs.items()}
-            ids = model.generate(
-                **inputs, do_sample=False, num_beams=1, max_new_tokens=_REPLY_TOKENS
+            ids = generate(
+                model, **inputs, do_sample=False, num_beams=1, max_new_tokens=_REPLY_TOKENS
             )[0]
             advance(1)
             return str(

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -14,8 +13,8 @@ from torch.nn import functional
 from ffn_surgery.data.documents import benchmark_text, documents
 from ffn_surgery.data.sample import CHARACTERS_PER_TOKEN
 from ffn_surgery.data.sources import no_text, public_name
-from ffn_surgery.data.tokens import distinct_contexts, read_tokens
-from ffn_surgery.data.windows import benchmark_windows, windows
+from ffn_surgery.data.tokens import TokenReader, distinct_contexts
+from ffn_surgery.data.windows import benchmark_windows, shuffled, windows
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.progress import log
 from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
@@ -26,6 +25,8 @@ from ffn_surgery.team import Team
 
 # Writing text is slow, and a model's own text has no published figure to match.
 _SAMPLED_TEST_TOKENS = 32_768
+# Short windows buy variety, which a long run has anyway.
+_SHORT_WINDOWS_UP_TO = 10_000_000
 
 
 def window_batch(ids: Tensor, mask: Tensor, seed: int = 0) -> Batch:
@@ -39,6 +40,7 @@ class CausalLM(TokenTask):
     name = "causal language modelling"
     loss = NEXT_TOKEN_KL
     even = True
+    round_tokens = 1 << 20
 
     def read(self, demand: Demand) -> Prepare:
         length = self.max_length(self.config.get_text_config())
@@ -83,49 +85,68 @@ class CausalLM(TokenTask):
 
         skipped: Counter[str] = Counter()
         texts = documents(options, self.tokenizer, skipped)
-        train, held_out = read_tokens(
-            texts, options, encode, demand.purpose, demand.held_out_tokens
-        )
-        if (distinct := distinct_contexts(train)) < demand.least_tokens:
+        deal = demand.deal(options.tokens)
+        reader = TokenReader(texts, options, encode, deal)
+        if (distinct := distinct_contexts(reader.train)) < demand.least_tokens:
             raise SurgeryError(
                 demand.shortfall(distinct),
                 "Give more text, or leave out --data and the model will write its own.",
             )
-        self.checked_ids(torch.cat([train, held_out]))
-        corpus = self._corpus(train, held_out, options.tokens, length, source, demand.varied)
-        return replace(corpus, skipped_rows=skipped)
+
+        def later(round_: int, start: int, tokens: int) -> Corpus:
+            stream, taken = reader.more(start, tokens)
+            return Corpus(
+                self._train(stream, tokens, length, demand, round_), [], source, taken=taken
+            )
+
+        train = self._train(reader.train, deal.tokens, length, demand, varied=demand.varied)
+        held_out = self._held_out(reader.held_out, length)
+        return Corpus(train, held_out, source, skipped, 0, reader.deck, reader.taken, later)
 
     def _sampled(self, model: Any, demand: Demand, length: int, team: Team) -> Corpus:
-        options, tokens = self.options, self.options.tokens
+        options, tokens = self.options, demand.deal(self.options.tokens).tokens
         if demand.is_test and "tokens" not in options.model_fields_set:
             tokens = _SAMPLED_TEST_TOKENS
+        source, salt = "text sampled from the original", f"{demand.purpose} {options.seed}"
         write = partial(
             sample_tokens,
             model,
             start=[*self._opening(), *self._separator(), 0][0],
             vocabulary=min(len(self.tokenizer), self.config.get_text_config().vocab_size),
-            tokens=tokens + demand.held_out_tokens,
             max_length=length,
             batch_tokens=options.batch_tokens,
-            salt=f"{demand.purpose} {options.seed}",
             team=team,
         )
-        stream = demand.journal.recall("sampling text", lambda: {"ids": write()})["ids"]
-        source = "text sampled from the original"
-        return self._corpus(stream[:tokens], stream[tokens:], tokens, length, source)
 
-    def _corpus(
+        def later(round_: int, start: int, tokens: int) -> Corpus:
+            stream = write(tokens=tokens, salt=f"{salt} round {round_}")
+            return Corpus(self._train(stream, tokens, length, demand, round_), [], source)
+
+        stream = demand.journal.recall(
+            "sampling text",
+            lambda: {"ids": write(tokens=tokens + demand.held_out_tokens, salt=salt)},
+        )["ids"]
+        train = self._train(stream[:tokens], tokens, length, demand)
+        return Corpus(train, self._held_out(stream[tokens:], length), source, later=later)
+
+    def _train(
         self,
-        train: Tensor,
-        held_out: Tensor,
+        stream: Tensor,
         tokens: int,
         length: int,
-        source: str,
+        demand: Demand,
+        round_: int = 0,
         varied: bool = False,
-    ) -> Corpus:
+    ) -> list[Batch]:
+        options = self.options
+        short = not demand.round_tokens or options.tokens <= _SHORT_WINDOWS_UP_TO
+        shape = length, options.batch_tokens, self._opening()
+        cut = windows(self.checked_ids(stream), tokens, *shape, varied, short)
+        return _batches(shuffled(cut, f"{options.seed} {round_}") if demand.round_tokens else cut)
+
+    def _held_out(self, stream: Tensor, length: int) -> list[Batch]:
         shape = length, self.options.batch_tokens, self._opening()
-        parts = windows(train, tokens, *shape, varied), windows(held_out, len(held_out), *shape)
-        return Corpus(_batches(parts[0]), _batches(parts[1]), source)
+        return _batches(windows(self.checked_ids(stream), len(stream), *shape))
 
     def _opening(self) -> list[int]:
         """The special tokens, if any, that the tokenizer puts before every text."""

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.tasks.batch import Batch
+from ffn_surgery.tasks.batch import NO_TARGET, Batch
 from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.labels import class_index, number
 from ffn_surgery.tasks.layout import PAIR_NAMES
-from ffn_surgery.tasks.losses import CLASS_KL, SQUARED_ERROR
+from ffn_surgery.tasks.losses import CLASS_KL, SQUARED_ERROR, Labels, class_labels
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistic, Statistics, mean, ratio, spearman, table, total
 from ffn_surgery.tasks.task import labelled
@@ -41,6 +41,9 @@ class Classification(_Whole):
 
     def label(self, example: Example) -> Any:
         return class_index(example.reference, self.config)
+
+    def labels(self, batch: Batch) -> Labels:
+        return class_labels(torch.tensor([NO_TARGET if c is None else c for c in batch.labels]))
 
     def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
         return predicted.argmax(-1).tolist()
@@ -90,6 +93,11 @@ class MultiLabel(Classification):
             return {index for index, value in enumerate(values) if value}
         return {class_index(value, self.config) for value in values}
 
+    def labels(self, batch: Batch) -> Labels:
+        classes = range(self.config.num_labels)
+        rows = [[NO_TARGET if has is None else c in has for c in classes] for has in batch.labels]
+        return class_labels(torch.tensor(rows, dtype=torch.long))
+
     def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
         return [set(row.nonzero()[:, 0].tolist()) for row in predicted.argmax(-1)]
 
@@ -115,6 +123,13 @@ class Scoring(_Whole):
 
     def label(self, example: Example) -> Any:
         return number(example.reference)
+
+    def labels(self, batch: Batch) -> Labels | None:
+        if self.config.num_labels != 1:
+            return None
+        rows = [index for index, score in enumerate(batch.labels) if score is not None]
+        scores = torch.tensor([batch.labels[index] for index in rows])
+        return Labels(len(rows), lambda made: (made[rows, 0] - scores.to(made)).square().sum())
 
     def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
         return predicted[:, 0].tolist() if predicted.shape[1] == 1 else ()

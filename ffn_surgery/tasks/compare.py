@@ -2,16 +2,19 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ffn_surgery.progress import Advance
 from ffn_surgery.tasks.batch import Batch
+from ffn_surgery.tasks.head import Head, Logits, slices
 from ffn_surgery.tasks.statistics import Statistics, mean, ratio
 from ffn_surgery.tasks.task import Task, by_example
 from ffn_surgery.team import SOLO, Team
@@ -21,14 +24,20 @@ _POSITIONS = [
     *(f"{low}-{high - 1}" for low, high in pairwise(_POSITION_EDGES)),
     f"{_POSITION_EDGES[-1]}+",
 ]
-LATENCY = "latency_ms"
+LATENCY, LABEL_LOSS = "latency_ms", "label_loss"
 
 
 def compare(
-    task: Task, model: nn.Module, original: nn.Module, batches: Sequence[Batch], team: Team = SOLO
+    task: Task,
+    model: nn.Module,
+    original: nn.Module,
+    batches: Sequence[Batch],
+    team: Team = SOLO,
+    head: Head | None = None,
+    on_labels: bool = False,
 ) -> dict[str, float]:
     """The metrics that follow from the weights alone. Every process gets the same answer."""
-    found = measure(task, model, original, batches, team)
+    found = measure(task, model, original, batches, team, head=head, on_labels=on_labels)
     return {name: each.value for name, each in found.items() if LATENCY not in name}
 
 
@@ -40,21 +49,45 @@ def measure(
     batches: Sequence[Batch],
     team: Team = SOLO,
     advance: Advance = lambda amount: None,
+    head: Head | None = None,
+    on_labels: bool = False,
 ) -> Statistics:
-    """With an original, each of a model's own metrics has an `original_` and a `_change` too."""
+    """With an original, each of a model's own metrics has an `original_` and a `_change` too.
+
+    Given its `head`, a vocabulary is scored a slice of a batch at a time. `on_labels` adds the loss
+    on the task's labels.
+    """
     models = {"": model} | ({} if original is None else {"original_": original})
 
     def observe(batch: Batch) -> dict[str, Sequence[Any]]:
+        if head is None:
+            seen = observe_part(batch, lambda who, part: task.predict(models[who], part))
+        else:
+            logits = {who: head.logits(each, batch) for who, each in models.items()}
+            parts = [
+                observe_part(part, partial(_of_rows, logits, rows))
+                for part, rows in slices(batch, logits[""])
+            ]
+            # All that a token task observes is sums and counts.
+            seen = {name: list(np.sum([part[name] for part in parts], 0)) for name in parts[0]}
+        advance(1)
+        return seen
+
+    def observe_part(
+        batch: Batch, predict: Callable[[str, Batch], Any]
+    ) -> dict[str, Sequence[Any]]:
         seen: dict[str, Sequence[Any]] = {}
         predicted = {}
-        # Whichever runs second finds warm caches, so they take turns.
-        for who in sorted(models, reverse=bool(batch.seed % 2)):
-            predicted[who], elapsed = _timed(task, models[who], batch)
+        # Whichever runs second finds warm caches, so they take turns if they may.
+        for who in sorted(models, reverse=bool(batch.seed % 2) and not team.in_step):
+            predicted[who], elapsed = _timed(partial(predict, who, batch), models[who])
             seen[who + LATENCY] = [elapsed]
             seen[who + "answers"] = task.answers(models[who], batch, predicted[who])
         if original is not None:
             seen |= _distances(task, batch, predicted[""], predicted["original_"])
-        advance(1)
+        if on_labels and (given := task.labels(batch)):
+            for who, each in predicted.items():
+                seen[who + LABEL_LOSS] = [(float(given.loss(each)), given.size)]
         return seen
 
     columns: dict[str, list[Any]] = defaultdict(list)
@@ -87,9 +120,13 @@ def measure(
     return found
 
 
-def _timed(task: Task, model: nn.Module, batch: Batch) -> tuple[Any, float]:
+def _of_rows(logits: dict[str, Logits], rows: slice, who: str, part: Batch) -> Tensor:
+    return logits[who].of(rows).log_probabilities()
+
+
+def _timed(predict: Callable[[], Any], model: nn.Module) -> tuple[Any, float]:
     started = time.perf_counter()
-    predicted = task.predict(model, batch)
+    predicted = predict()
     if (device := next(model.parameters()).device).type != "cpu":
         torch.accelerator.synchronize(device)
     return predicted, 1000 * (time.perf_counter() - started)

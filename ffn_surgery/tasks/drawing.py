@@ -34,9 +34,9 @@ class Drawing:
     def take(self, candidates: Iterable[Drawn], tokens: float) -> list[Example]:
         """No row is taken twice, in this call or across calls."""
         examples: list[Example] = []
-        for identity, row in candidates:
-            if tokens <= 0:
-                break
+        remaining = iter(candidates)
+        while tokens > 0 and (drawn := next(remaining, None)):
+            identity, row = drawn
             if identity in self.used:
                 continue
             self.used.add(identity)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ffn_surgery.forward import unmasked
+from ffn_surgery.tasks.batch import NO_TARGET
 from ffn_surgery.tasks.sampling import draw
 
 # A confident model's Fisher metric rests on its few doubtful examples. Softening spreads it.
@@ -26,6 +27,23 @@ class Loss:
     name: str
     between: Callable[[Any, Any], Tensor]
     probe: Callable[[Any, torch.Generator], Tensor]
+
+
+class Labels(NamedTuple):
+    """How many labels a batch has, and `loss(predicted)`, the sum of the losses on them."""
+
+    size: int
+    loss: Callable[[Any], Tensor]
+
+
+def class_labels(classes: Tensor) -> Labels:
+    """One class for each row of log-probabilities, or NO_TARGET."""
+
+    def loss(predicted: Tensor) -> Tensor:
+        wanted = classes.flatten().to(predicted.device)
+        return functional.nll_loss(predicted.flatten(0, -2), wanted, reduction="sum")
+
+    return Labels(int((classes != NO_TARGET).sum()), loss)
 
 
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:

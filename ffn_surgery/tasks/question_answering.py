@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ffn_surgery.data.columns import Columns
-from ffn_surgery.tasks.batch import Batch
+from ffn_surgery.tasks.batch import NO_TARGET, Batch
 from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.layout import PAIR_NAMES
-from ffn_surgery.tasks.losses import CLASS_KL
+from ffn_surgery.tasks.losses import CLASS_KL, Labels, class_labels
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistics, mean
 from ffn_surgery.tasks.task import labelled
@@ -55,6 +55,9 @@ class QuestionAnswering(RowTask):
         # SQuAD 2.0 gives an unanswerable question no answers.
         return _Question(example, texts or [""])
 
+    def labels(self, batch: Batch) -> Labels:
+        return class_labels(torch.tensor([_true_ends(question) for question in batch.labels]))
+
     def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
         return list(predicted.reshape(batch.examples, 2, -1).cpu())
 
@@ -67,6 +70,22 @@ class QuestionAnswering(RowTask):
             for name, metric in (("exact_match", _exact_match), ("f1", _word_f1))
             if spans
         }
+
+
+def _true_ends(question: _Question | None) -> tuple[int, int]:
+    """The first place where the context has the answer. No answer points at the first token."""
+    if question is None:
+        return NO_TARGET, NO_TARGET
+    example, answer = question.example, question.answers[0].strip()
+    if not answer:
+        return 0, 0
+    if (at := example.texts[1].find(answer)) < 0:
+        return NO_TARGET, NO_TARGET
+    start, end = (
+        example.encoding.char_to_token(place, sequence_index=1)
+        for place in (at, at + len(answer) - 1)
+    )
+    return (NO_TARGET, NO_TARGET) if None in (start, end) else (start, end)
 
 
 def _words(text: str) -> list[str]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from ffn_surgery.forward import generate
 from ffn_surgery.progress import progress
 from ffn_surgery.team import Team
 
@@ -53,7 +54,7 @@ def sample_tokens(
         first = torch.randint(vocabulary, (rows, 1), generator=generator)
         prompt = torch.cat([torch.full_like(first, start), first], 1).to(model.device)
         mask = torch.ones_like(prompt)
-        return model.generate(prompt, attention_mask=mask, logits_processor=[force_a_draw]).cpu()
+        return generate(model, prompt, attention_mask=mask, logits_processor=[force_a_draw]).cpu()
 
     # The checkpoint's settings (penalties, beams, stop tokens) would bias or cut the samples.
     settings = model.generation_config

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.forward import generate
 from ffn_surgery.progress import progress
 from ffn_surgery.tasks.batch import Batch
 from ffn_surgery.tasks.examples import DECODER_IDS, Example, alike, joined_inputs
@@ -176,7 +177,8 @@ class Seq2Seq(RowTask, TokenTask):
             settings |= (
                 {"forced_bos_token_id": first} if leads else {"decoder_start_token_id": rest[-1]}
             )
-        ids = model.generate(
+        ids = generate(
+            model,
             **source,
             do_sample=False,
             num_beams=1,

@@ -11,11 +11,13 @@ from ffn_surgery.data.documents import EMPTY
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.tasks.batch import NO_TARGET, Batch
 from ffn_surgery.tasks.classification import micro_f1
 from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.inputs import example_of, text_inputs
 from ffn_surgery.tasks.labels import class_index
 from ffn_surgery.tasks.layout import Layout
+from ffn_surgery.tasks.losses import Labels, class_labels
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistics, ratio
 from ffn_surgery.tasks.task import PositionClasses, labelled
@@ -62,6 +64,15 @@ class Tagging(RowTask, PositionClasses):
             (starts.get(word), class_index(tag, self.config)) for word, tag in enumerate(tags)
         )
         return [pair for pair in classes if None not in pair]
+
+    def labels(self, batch: Batch) -> Labels | None:
+        if batch.mask is None:
+            return None
+        classes = torch.full(batch.mask.shape, NO_TARGET)
+        for row, label in zip(classes, batch.labels, strict=True):
+            for at, index in label or ():
+                row[at] = index
+        return class_labels(classes[batch.mask])
 
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
         from seqeval.metrics.sequence_labeling import get_entities

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ffn_surgery.config import DataOptions
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
-from ffn_surgery.tasks.losses import CLASS_KL, TOKEN_KL, Loss
+from ffn_surgery.tasks.losses import CLASS_KL, TOKEN_KL, Labels, Loss, class_labels
 from ffn_surgery.tasks.pooling import SentenceHead
 from ffn_surgery.tasks.statistics import Statistic, Statistics, ratio
 from ffn_surgery.team import Team
@@ -66,6 +66,8 @@ class Task(ABC):
     loss: Loss
     # Every token is predicted, so every token matters about as much as any other.
     even: ClassVar[bool] = False
+    # How much of a long run's data is prepared at once.
+    round_tokens: ClassVar[int] = 1 << 18
 
     def __init__(self, subject: Subject, options: DataOptions) -> None:
         self.subject, self.config, self.options = subject, subject.config, options
@@ -86,6 +88,10 @@ class Task(ABC):
     def predict(self, model: nn.Module, batch: Batch) -> Any:
         """What the loss compares: rows, in the order of the examples."""
 
+    def labels(self, batch: Batch) -> Labels | None:
+        """The batch's own labels, or None if this task cannot train on any."""
+        return None
+
     def answers(self, model: nn.Module, batch: Batch, predicted: Any) -> Sequence[Any]:
         """What `score` and `contrast` need of each example."""
         return ()
@@ -104,7 +110,7 @@ class Task(ABC):
         return getattr(self.config.get_text_config(encoder=True), "vocab_size", None)
 
     def checked_ids(self, ids: Tensor) -> Tensor:
-        if (size := self._vocabulary_size) and ids.max() >= size:
+        if (size := self._vocabulary_size) and (ids >= size).any():
             raise SurgeryError(
                 f"The tokenizer gives ids beyond the model's {size} embeddings.",
                 "Save the model together with the tokenizer that it was trained with.",
@@ -143,11 +149,14 @@ class TokenTask(_ByPosition):
 
     loss = TOKEN_KL
 
+    def labels(self, batch: Batch) -> Labels:
+        return class_labels(batch.wanted_tokens)
+
     def answers(self, model: nn.Module, batch: Batch, predicted: Tensor) -> Sequence[Any]:
         """The summed loss on each example's targets, and their number."""
         if batch.mask is None or batch.targets is None:
             return ()
-        targets = batch.targets[batch.mask]
+        targets = batch.wanted_tokens
         losses = torch.nn.functional.nll_loss(
             predicted, targets.to(predicted.device), reduction="none"
         )

@@ -2,57 +2,122 @@
 
 import atexit
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.utils import patch_environment
+from torch import distributed
 
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.team import Team
 
-_SHARDING_SWITCHES = "FSDP", "DEEPSPEED", "MEGATRON_LM"
-# The other processes wait while the first one saves and checks the model.
-_LONGEST_WAIT = timedelta(hours=1)
+_USE_A_CONFIG = "Launch with --config_file configs/accelerate/ddp.yaml or fsdp2.yaml."
+_NOT_RUN = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "tensor, context or hybrid parallelism",
+    "FSDP_OFFLOAD_PARAMS": "offloading to the CPU",
+}
+# The other processes wait while the first one reads the data, or saves and checks the model.
+_LONGEST_WAIT = timedelta(hours=2)
 
 
-def _launched_processes() -> int:
+def _switched_on(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("true", "1")
+
+
+def launched_processes() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def require_one_process(command: str) -> None:
-    if _launched_processes() > 1:
+def processes_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What the launcher asked for."""
+
+    accelerator: Any
+    team: Team
+    sharded: bool
+    bfloat16: bool
+    checkpoints_activations: bool
+    compiles: bool
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.team.device)
+
+    @property
+    def layout(self) -> Literal["one process", "DDP", "FSDP2"]:
+        return "FSDP2" if self.sharded else "DDP" if self.team.size > 1 else "one process"
+
+    @property
+    def precision(self) -> Literal["float32", "bfloat16"]:
+        return "bfloat16" if self.bfloat16 else "float32"
+
+
+def _refuse_what_is_not_run(device: str | None) -> None:
+    """Some of these quietly fall back to another layout, so the request itself is refused."""
+    asked = [name for switch, name in _NOT_RUN.items() if _switched_on(switch)]
+    if _switched_on("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION") != "2":
+        asked.append("the first FSDP, not FSDP2")
+    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", "bf16"):
         raise SurgeryError(
-            f"`{command}` runs in one process, and {_launched_processes()} were launched.",
-            f"Run `python -m ffn_surgery {command}` without a launcher.",
+            f"accelerate is set up for {precision}.", "Launch with --mixed_precision bf16 or no."
         )
-
-
-def join(device: str | None) -> Accelerator:
-    # Some of these layouts quietly fall back to another, so the request itself is refused.
-    for switch in _SHARDING_SWITCHES:
-        if os.environ.get(f"ACCELERATE_USE_{switch}", "").lower() in ("true", "1"):
-            raise SurgeryError(
-                f"accelerate is set up for {switch}, and this release recovers with DDP only.",
-                "Launch with `accelerate launch --multi_gpu` and no sharding options.",
-            )
+    if asked:
+        raise SurgeryError(f"accelerate is set up for {asked[0]}, which is not run.", _USE_A_CONFIG)
     if device not in (None, "cpu", "cuda"):
         raise SurgeryError(
-            f"`recover` cannot be given the device `{device}`: accelerate assigns devices.",
+            f"The device cannot be `{device}`: accelerate assigns devices.",
             "Give --device cpu or cuda, and choose GPUs with CUDA_VISIBLE_DEVICES.",
         )
-    # Unrouted experts and idle cross-attention get no gradient in a step.
-    ddp = DistributedDataParallelKwargs(find_unused_parameters=True)
-    group = InitProcessGroupKwargs(backend=None, timeout=_LONGEST_WAIT)
-    on_cpu = device == "cpu" or not torch.cuda.is_available()
-    with explained("accelerate cannot start", "Check the launcher's options and `accelerate env`."):
-        accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=[ddp, group])
-    if device and accelerator.device.type != device:
-        raise SurgeryError(f"There is no `{device}` device to use.", "Leave out --device.")
-    if accelerator.num_processes > 1:
-        atexit.register(accelerator.state.destroy_process_group)
-    if accelerator.num_processes != _launched_processes():
-        raise SurgeryError(
-            f"{_launched_processes()} processes were launched, but accelerate joined "
-            f"{accelerator.num_processes}.",
-            "Check `accelerate env`; on CPUs, set ACCELERATE_USE_CPU=true.",
+
+
+@contextmanager
+def joined(
+    device: str | None, trackers: Sequence[str] = (), logs: Path | None = None
+) -> Iterator[Cluster]:
+    _refuse_what_is_not_run(device)
+    asks_to_shard = _switched_on("ACCELERATE_USE_FSDP")
+    # Sharding is done here, in one way on any device. Told of it, accelerate would run DDP on a
+    # CPU, and transformers would leave all but the first process's weights unread.
+    with patch_environment(accelerate_use_fsdp="false"):
+        group = InitProcessGroupKwargs(backend=None, timeout=_LONGEST_WAIT)
+        on_cpu = device == "cpu" or not torch.cuda.is_available()
+        with explained("accelerate cannot start", "Check the launcher's options."):
+            accelerator = Accelerator(
+                cpu=on_cpu, kwargs_handlers=[group], log_with=[*trackers] or None, project_dir=logs
+            )
+        size = accelerator.num_processes
+        if device and accelerator.device.type != device:
+            raise SurgeryError(f"There is no `{device}` device to use.", "Leave out --device.")
+        if size != launched_processes():
+            raise SurgeryError(
+                f"{launched_processes()} processes were launched, but accelerate joined {size}.",
+                "Check `accelerate env`; on CPUs, set ACCELERATE_USE_CPU=true.",
+            )
+        if size > 1:
+            atexit.register(_leave)
+        place = "cpu" if on_cpu else str(accelerator.device)
+        yield Cluster(
+            accelerator,
+            Team(accelerator.process_index, size, place),
+            sharded=asks_to_shard and size > 1,
+            bfloat16=accelerator.mixed_precision == "bf16",
+            checkpoints_activations=_switched_on("FSDP_ACTIVATION_CHECKPOINTING"),
+            compiles=os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO").upper() != "NO",
         )
-    return accelerator
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -1,172 +1,130 @@
-"""Distil the original into the converted model end to end, and keep the best weights seen."""
+"""The one training loop, for every task and layout."""
 
 import math
-import statistics
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
-from accelerate import Accelerator
-from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ffn_surgery.config import RecoverOptions
-from ffn_surgery.precision import round_to
+from ffn_surgery.errors import Stopped, SurgeryError
 from ffn_surgery.progress import log, progress
-from ffn_surgery.report.schema import CurvePoint, Metrics
-from ffn_surgery.schedule import evenly_spaced, rate_factor
-from ffn_surgery.tasks.batch import Batch, Corpus, count_tokens
-from ffn_surgery.tasks.compare import compare
-from ffn_surgery.tasks.task import Task
-from ffn_surgery.team import Team
-
-_GRADIENT_NORM = 1.0
-_RELATIVE_RATE = 3e-4
-
-
-@dataclass(frozen=True)
-class Outcome:
-    before: Metrics
-    after: Metrics
-    curve: list[CurvePoint]
-    tokens: int
+from ffn_surgery.report.schema import CurvePoint, Metrics, Training
+from ffn_surgery.schedule import rate_factor
+from ffn_surgery.tasks.batch import Batch, count_tokens
+from ffn_surgery.tasks.compare import LABEL_LOSS
+from ffn_surgery.training.checkpoints import Checkpoints
+from ffn_surgery.training.feed import Feed, Step
+from ffn_surgery.training.logbook import Note
+from ffn_surgery.training.state import State
+from ffn_surgery.training.trainer import Trainer
 
 
-class _Predictor(nn.Module):
-    """What DDP wraps. It is given a function, since DDP would take a batch apart to move it."""
+@dataclass
+class Loop:
+    """`state` always describes the trainer's weights. `clock` gives the run's seconds so far."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
+    trainer: Trainer
+    feed: Feed
+    held_out: Sequence[Batch]
+    training: Training
+    state: State
+    checkpoints: Checkpoints
+    options: RecoverOptions
+    note: Note
+    asked_to_stop: Callable[[], bool]
+    clock: Callable[[], float]
+    _saved_at: float = field(default_factory=time.monotonic)
+    _tokens: int = 0
+    _seconds: float = 0.0
 
-    def forward(self, predict: Callable[[nn.Module], Any]) -> Any:
-        return predict(self.model)
+    def run(self) -> State:
+        """The last state. Its best step is among the checkpoints."""
+        layout = self.training.model_dump(exclude={"steps"})
+        self._note("start", processes=self.trainer.team.size, **layout)
+        if not self.state.stage.curve:
+            self._evaluate()
+        evaluations = self.options.evaluations
+        with progress("Recovering", 1, self.state.done, self._speed) as advance:
+            started = time.monotonic()
+            for step in self.feed.steps(self.training.batches_per_step):
+                before = self.state.done
+                self._take(step, started)
+                if int(step.done * evaluations) > int(before * evaluations):
+                    self._evaluate()
+                advance(step.done - before)
+                started = time.monotonic()
+        if not self.state.stage.after:
+            self._evaluate()
+        self._save()
+        return self.state
 
+    def _speed(self) -> str:
+        return f" at {self._tokens / self._seconds:,.0f} tokens/s"
 
-def train(
-    model: PreTrainedModel,
-    original: PreTrainedModel,
-    task: Task,
-    corpus: Corpus,
-    dtype: torch.dtype,
-    options: RecoverOptions,
-    accelerator: Accelerator,
-    team: Team,
-) -> Outcome:
-    """Leave in `model` the weights with the lowest held-out loss, which may be its own."""
-    loss = task.loss.name
-    weights = _unfreeze(model)
-    rate = options.learning_rate or _default_rate(weights)
-    optimizer = torch.optim.Adam(weights, rate, betas=(0.9, 0.99), fused=True)
-    steps = _steps(corpus.train, team.size * options.accumulation, options.seed)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda s: rate_factor(s, len(steps)))
+    def _take(self, step: Step, started: float) -> None:
+        trainer, state = self.trainer, self.state
+        mine = trainer.accumulate(step.batches)
+        is_due = time.monotonic() - self._saved_at >= 60 * self.options.checkpoint_minutes
+        votes = torch.tensor([float(mine), self.asked_to_stop(), is_due])
+        loss, stops, saves = trainer.team.sum(votes).tolist()
+        norm = trainer.optimizer.gradient_norm()
+        self._require_finite(loss + norm)
+        seconds = time.monotonic() - started
+        # Only now are the weights known to be good, so they are saved before they are changed.
+        if stops or saves:
+            self._save()
+        if stops:
+            raise Stopped(
+                f"Stopped after step {state.step:,}, and saved.", "Run the same command to resume."
+            )
 
-    def measure() -> Metrics:
-        # Candidates are judged as they would be saved: rounding can undo a small gain.
-        with _as_exported(model, weights, dtype):
-            return compare(task, model, original, corpus.held_out, team)
+        started, width = time.monotonic(), step.done - state.done
+        rate = self.training.learning_rate * rate_factor(state.done / width, 1 / width)
+        trainer.optimizer.step(state.step, rate, norm)
+        seconds, tokens = seconds + time.monotonic() - started, count_tokens(step.batches)
+        self._tokens, self._seconds = self._tokens + tokens, self._seconds + seconds
+        stage = {"tokens": state.stage.tokens + tokens, "after": {}} | self.feed.account()
+        self.state = state.but(stage, step=state.step + 1, done=step.done, cursor=step.cursor)
+        self._note(
+            "train",
+            loss=loss,
+            gradient_norm=norm,
+            learning_rate=rate,
+            tokens_per_second=tokens / seconds,
+            seconds_left=self._seconds / self._tokens * tokens * (1 - step.done) / width,
+        )
 
-    before = best = measure()
-    best_weights, curve, seen = (
-        _snapshot(weights),
-        [CurvePoint(tokens=0, **{loss: before[loss]})],
-        0,
-    )
-    log(f"{len(steps)} steps, peak learning rate {rate:.1e}, world size {team.size}")
-    log(f"Held-out loss {before[loss]:.4f} at the start")
-    # accelerate patches mixed precision into the module that it is given. Measuring needs none.
-    parallel, optimizer = accelerator.prepare(_Predictor(model), optimizer)
-    evaluations = evenly_spaced(options.evaluations, len(steps))
-    with progress("Recovering", len(steps)) as advance:
-        for index, step in enumerate(steps):
-            _accumulate(parallel, original, task, step, team, accelerator)
-            norm = accelerator.clip_grad_norm_(weights, _GRADIENT_NORM)
-            # With float16 mixed precision, the scaler skips such a step and carries on.
-            if not math.isfinite(norm) and accelerator.scaler is None:
-                log(f"Stopped at step {index}: the gradient is not finite. Lower --learning-rate.")
-                break
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            seen += count_tokens(step)
-            if index in evaluations:
-                metrics = measure()
-                curve.append(CurvePoint(tokens=seen, **{loss: metrics[loss]}))
-                log(f"Held-out loss {metrics[loss]:.4f} after {seen:,} tokens")
-                if metrics[loss] < best[loss]:
-                    best, best_weights = metrics, _snapshot(weights)
-            advance(1)
+    def _evaluate(self) -> None:
+        state, objective = self.state, self.trainer.objective
+        metrics: Metrics = self.trainer.measure(self.held_out)
+        self._require_finite(loss := objective.held_out(metrics))
+        losses = {k: v for k, v in metrics.items() if k in (objective.task.loss.name, LABEL_LOSS)}
+        point = CurvePoint(tokens=state.stage.tokens, **losses, seconds=self.clock())
+        before, curve = state.stage.before or metrics, (*state.stage.curve, point)
+        self.state = state.but({"before": before, "after": metrics, "curve": curve})
+        log(f"Held-out loss {loss:.4f} after {state.stage.tokens:,} tokens")
+        self._note("held_out", **metrics)
+        if not state.best or loss < objective.held_out(state.best):
+            self.state = self.state.but(best=metrics, best_step=state.step)
+            self._save()
 
-    if best is before:
-        log("No step beat the starting model, so it is kept. Try a lower --learning-rate.")
-    _restore(weights, best_weights)
-    model.requires_grad_(False)
-    return Outcome(before, best, curve, seen)
+    def _note(self, event: str, **values: float | str) -> None:
+        so_far = {"tokens": self.state.stage.tokens, "seconds": self.clock()}
+        self.state = self.state.but(logged=self.note(event, self.state.step, so_far | values))
 
+    def _save(self) -> None:
+        training = self.training.model_copy(update={"steps": self.state.step})
+        self.state = self.state.but({"seconds": self.clock(), "training": training})
+        self.checkpoints.save(self.state, self.trainer.optimizer.tensors)
+        self._saved_at = time.monotonic()
 
-def _unfreeze(model: PreTrainedModel) -> list[nn.Parameter]:
-    """All but the embeddings and the output head, whose rare rows a short run would only harm."""
-    model.requires_grad_(True)
-    for module in model.modules():
-        if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():
-            module.requires_grad_(False)
-    return [weight for weight in model.parameters() if weight.requires_grad]
-
-
-def _default_rate(weights: Sequence[Tensor]) -> float:
-    """Adam's steps ignore the weights' scale, which differs severalfold between model families."""
-    sizes = [float(weight.detach().square().mean().sqrt()) for weight in weights if weight.ndim > 1]
-    return _RELATIVE_RATE * statistics.median(sizes)
-
-
-def _steps(batches: Sequence[Batch], per_step: int, seed: int) -> list[list[Batch]]:
-    order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(seed))
-    return [[batches[index] for index in group.tolist()] for group in order.split(per_step)]
-
-
-def _accumulate(
-    parallel: nn.Module,
-    original: PreTrainedModel,
-    task: Task,
-    step: list[Batch],
-    team: Team,
-    accelerator: Accelerator,
-) -> None:
-    """The gradient of the mean loss over the step's predictions, however they are shared out."""
-    mine = team.share(step)
-    # DDP averages over processes. One without a batch must still take part, with weight zero.
-    scale = team.size / sum(batch.predictions for batch in step) if mine else 0.0
-    for remaining, batch in reversed(list(enumerate(mine or step[:1]))):
-        with torch.no_grad(), accelerator.autocast():
-            wanted = task.predict(original, batch)
-        with accelerator.no_sync(parallel) if remaining else nullcontext():
-            predicted = parallel(partial(task.predict, batch=batch))
-            loss = task.loss.between(predicted, wanted).mean() * batch.predictions * scale
-            # `accelerator.backward` would also divide by the launcher's accumulation setting.
-            accelerator.backward(loss * accelerator.gradient_accumulation_steps)
-
-
-def _snapshot(weights: Sequence[Tensor]) -> list[Tensor]:
-    return [weight.detach().to("cpu", copy=True) for weight in weights]
-
-
-@torch.no_grad()
-def _restore(weights: Sequence[Tensor], snapshot: Sequence[Tensor]) -> None:
-    for weight, saved in zip(weights, snapshot, strict=True):
-        weight.copy_(saved)
-
-
-@contextmanager
-def _as_exported(
-    model: nn.Module, weights: list[nn.Parameter], dtype: torch.dtype
-) -> Iterator[None]:
-    if dtype == torch.float32:
-        yield
-        return
-    exact = _snapshot(weights)
-    round_to(model, dtype)
-    yield
-    _restore(weights, exact)
+    def _require_finite(self, value: float) -> None:
+        if math.isfinite(value):
+            return
+        cause = f"The loss or its gradient is not finite after step {self.state.step:,}."
+        cure = "Start afresh with another OUT and a lower --learning-rate, or without bf16."
+        if kept := self.checkpoints.latest():
+            cure += f" The last good checkpoint is {kept.folder}, which `export` takes."
+        raise SurgeryError(cause, cure)

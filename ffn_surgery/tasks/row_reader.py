@@ -1,0 +1,222 @@
+"""Read the rows that a command wants of its data, and make batches of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ffn_surgery.data.files import Row
+from ffn_surgery.data.selection import Drawn, select_rows
+from ffn_surgery.data.sources import Table, open_table, public_name
+from ffn_surgery.data.variety import varied_rows
+from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.progress import log
+from ffn_surgery.tasks import inputs
+from ffn_surgery.tasks.batch import Batch, Corpus, Demand
+from ffn_surgery.tasks.drawing import CANNOT_ENCODE, Drawing
+from ffn_surgery.tasks.examples import Example, batches, shelved
+from ffn_surgery.tasks.layout import find_layout
+from ffn_surgery.tasks.long_rows import long_clips, long_texts
+from ffn_surgery.tasks.task import TokenTask
+from ffn_surgery.team import Team
+
+if TYPE_CHECKING:
+    from ffn_surgery.tasks.row_task import RowTask
+
+
+def _tokens(examples: Iterable[Example]) -> int:
+    return sum(example.tokens for example in examples)
+
+
+class RowReader:
+    """Making one reads the data and checks it. `corpus` does what needs the original."""
+
+    def __init__(self, task: RowTask, demand: Demand) -> None:
+        self.task, self.demand, self.options = task, demand, task.options
+        self.probe, self.shelf = task.subject.probe, demand.scratch.shelf()
+        self.layout = layout = demand.readers.first(
+            lambda: find_layout(
+                self._table.columns, self.probe, self.options, task.target_names, task.text_columns
+            )
+        )
+        if demand.labelled and task.target_names and not layout.target:
+            raise SurgeryError("The data has no column of labels.", "Give --target-column.")
+        deal, self.drawing = demand.deal(self.options.tokens), Drawing(self._encoded)
+        self.deck = select_rows(
+            self._rows(), layout.inputs, layout.target, self.options, deal, self._least_tokens()
+        )
+        self.held_out = self.drawing.take(self.deck.reserve, demand.held_out_tokens)
+        self._reserved = frozenset(self.drawing.used)
+        if demand.round_tokens:
+            pool, self.train = self._dealt(self.drawing, 0, deal.tokens)
+        else:
+            pool = self._in_order_of_use(self.deck.items(0, self.deck.first_stretch))
+            self.train = self.drawing.take(pool, deal.tokens)
+        self.taken, total = len(pool), _tokens(self.train)
+        if total < deal.tokens and not demand.is_test:
+            log(f"The data gives {total:,} of the {self.options.tokens:,} tokens asked for.")
+        if not demand.is_test and total >= demand.least_tokens:
+            self.train = self._with_long_rows(self.train, pool, deal.tokens)
+        self._require_enough()
+        self.train, self.held_out = self._with_labels(self.train), self._with_labels(self.held_out)
+        if demand.is_test and (used := len(self.drawing.used)) < self.deck.first_seen:
+            log(f"Measuring on {used:,} of {self.deck.first_seen:,} rows; --tokens sets that.")
+
+    def corpus(self, model: Any, team: Team) -> Corpus:
+        train = self._batches(self.train, model, team, self.demand.varied)
+        held_out = self._batches(self.held_out, model, team)
+        longest = max(train, key=lambda batch: batch.tokens / batch.examples)
+        cure = "Lower --max-length, and check that the data and the processor suit the model."
+        with explained("The model fails on the longest input", cure), torch.no_grad():
+            self.task.predict(model, longest)
+        self.train = self.held_out = []
+        counts = self.drawing.skipped, self.drawing.truncated
+        later = partial(self._later, model, team)
+        return Corpus(train, held_out, self._source, *counts, self.deck, self.taken, later)
+
+    def _later(self, model: Any, team: Team, round_: int, start: int, tokens: int) -> Corpus:
+        drawing = Drawing(self._encoded, used=set(self._reserved))
+        pool, train = self._dealt(drawing, start, tokens)
+        train = train and self._with_labels(self._with_long_rows(train, pool, tokens))
+        counts = drawing.skipped, drawing.truncated
+        made = self._batches(train, model, team)
+        return Corpus(made, [], self._source, *counts, taken=start + len(pool))
+
+    @cached_property
+    def _table(self) -> Table:
+        return open_table(self.options, media=bool(self.task.media))
+
+    @property
+    def _source(self) -> str:
+        return public_name(self.options.data or "")
+
+    @property
+    def _varies(self) -> bool:
+        is_text = not (self.layout.media or self.layout.tensors)
+        return self.demand.varied and self.task.gains_by_variety and is_text
+
+    @property
+    def _fed_target(self) -> str | None:
+        return self.layout.target if self.task.reads_target else None
+
+    def _rows(self) -> Iterator[Row]:
+        needed = () if self.layout.media else self.layout.texts
+        yield from self.drawing.without_blanks(self._table.rows, needed)
+
+    def _least_tokens(self) -> int:
+        """A safe guess at what a row gives besides its text."""
+        typical = inputs.example_of(self.probe, self.probe.inputs).tokens
+        return 1 + typical // 3 if self.layout.media or self.layout.tensors else 1
+
+    def _encoded(self, row: Row) -> list[Example]:
+        if self.layout.tensors:
+            example = inputs.tensor_example(self.probe, row, self.layout.tensors)
+            examples = [replace(example, reference=row.get(self.layout.target or ""))]
+        else:
+            examples = self.task.encode(row, self.layout)
+            inputs.require_complete(self.probe, examples[0])
+        for example in examples:
+            if "input_ids" in example.inputs and not self.task.media:
+                self.task.checked_ids(example.inputs["input_ids"])
+        return [replace(each, inputs=shelved(each.inputs, self.shelf)) for each in examples]
+
+    def _dealt(
+        self, drawing: Drawing, start: int, tokens: int
+    ) -> tuple[list[Drawn], list[Example]]:
+        """The rows from this place on that it takes to give these tokens, and their examples."""
+        pool: list[Drawn] = []
+
+        def noted() -> Iterator[Drawn]:
+            for drawn in self.deck.starting_at(start):
+                pool.append(drawn)
+                yield drawn
+
+        return pool, drawing.take(noted(), tokens)
+
+    def _in_order_of_use(self, pool: list[Drawn]) -> list[Drawn]:
+        def ids(texts: list[str]) -> list[list[int]]:
+            texts = [self.task.prefix() + text for text in texts]
+            return self.task.tokenizer(
+                texts, truncation=True, max_length=self.task.length
+            ).input_ids
+
+        if not self._varies:
+            return pool
+        columns = [*self.layout.texts, *filter(None, [self._fed_target])]
+        with explained(*CANNOT_ENCODE):
+            return varied_rows(pool, columns, ids, self.options.tokens)
+
+    def _with_long_rows(
+        self, train: list[Example], pool: list[Drawn], tokens: int
+    ) -> list[Example]:
+        task, total = self.task, _tokens(train)
+        reserved = {identity for identity, _ in self.deck.reserve}
+        rows = [row for identity, row in pool if identity not in reserved]
+        long = self.drawing.make_up(self._long_rows(rows[::-1], train), task.long_share * total)
+        if self._varies:
+            twos = long_texts(rows[: len(train)][::-1], self.layout.texts, None, 2)
+            long += self.drawing.make_up(twos, task.twos_share * total)
+        # The last rows make way, so the budget holds.
+        total += _tokens(long)
+        while total - train[-1].tokens >= tokens and len(train) > 1:
+            total -= train.pop().tokens
+        return train + long
+
+    def _long_rows(self, rows: list[Row], train: list[Example]) -> Iterable[Row]:
+        layout, target = self.layout, self._fed_target
+        if rows and layout.inputs == [layout.media.get("audio")]:
+            rate, seconds = inputs.clip_limits(self.task.subject)
+            return long_clips(rows, layout.media["audio"], target, rate, seconds, self.options.seed)
+        if layout.media or layout.tensors:
+            return ()
+        length, lengths = self.task.length, [each.inputs["input_ids"].shape[-1] for each in train]
+        rows_each = 2 * length * len(lengths) // sum(lengths)
+        return long_texts(rows, layout.texts, target, rows_each) if max(lengths) < length else ()
+
+    def _batches(
+        self, examples: list[Example], model: Any, team: Team, for_fitting: bool = False
+    ) -> list[Batch]:
+        task = self.task
+        if not self.layout.tensors:
+            with explained("The original cannot write targets", "Give --target-column."):
+                examples = task.complete(examples, model, team)
+            examples = task.for_fitting(examples) if for_fitting else examples
+        constants = {k: v for k, v in self.probe.inputs.items() if not torch.is_tensor(v)}
+        return batches(examples, task.batch_tokens(), constants, self.options.seed, self.shelf)
+
+    def _require_enough(self) -> None:
+        demand, total = self.demand, _tokens(self.train)
+        skipped = "".join(
+            f" {n:,} rows were skipped because {why}." for why, n in self.drawing.skipped.items()
+        )
+        if total < demand.least_tokens or not (self.held_out or demand.is_test):
+            raise SurgeryError(
+                demand.shortfall(total) + skipped, "Give more rows that the model can read."
+            )
+        if skipped:
+            log(skipped.strip())
+
+    def _with_labels(self, examples: list[Example]) -> list[Example]:
+        """All the labels or none: a score on those that happened to fit would mislead."""
+        task, demand, column = self.task, self.demand, self.layout.target
+        # A model that predicts tokens trains on the targets that its batches have anyway.
+        trains = demand.labelled and not isinstance(task, TokenTask)
+        scores = demand.is_test and not (self.layout.tensors and task.reads_target)
+        if not (column and (trains or scores)):
+            return examples
+        try:
+            return [
+                replace(each, label=task.label(each))
+                if each.reference is not None and str(each.reference).strip()
+                else each
+                for each in examples
+            ]
+        except SurgeryError as error:
+            if self.options.target_column or trains:
+                raise
+            log(f"Column `{column}` is not used as labels. {error.cause} {error.cure}")
+            return examples

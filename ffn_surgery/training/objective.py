@@ -1,0 +1,110 @@
+"""The loss of recovery: distance from the original, its layers' outputs, and the data's labels."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ffn_surgery.config import RecoverOptions
+from ffn_surgery.forward import tensors_in
+from ffn_surgery.report.schema import Metrics
+from ffn_surgery.tasks.batch import Batch, count_tokens
+from ffn_surgery.tasks.compare import LABEL_LOSS
+from ffn_surgery.tasks.head import Head, Logits
+from ffn_surgery.tasks.task import Task
+from ffn_surgery.training.replica import Replica
+from ffn_surgery.training.vocabulary import VocabularyLoss
+
+
+class Weights(NamedTuple):
+    """Of the three terms of the loss."""
+
+    distance: float
+    labels: float
+    hidden: float
+
+    @classmethod
+    def of(cls, options: RecoverOptions) -> "Weights":
+        return cls(1 - options.label_weight, options.label_weight, options.hidden_weight)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """With a `head`, the vocabulary is scored a slice at a time, by `vocabulary`."""
+
+    task: Task
+    teacher: Replica
+    layers: Sequence[nn.Module]
+    weights: Weights
+    head: Head | None
+    vocabulary: VocabularyLoss
+
+    def held_out(self, metrics: Metrics) -> float:
+        """What the best weights are chosen by. Matching the layers is only a means."""
+        on_labels = self.weights.labels and self.weights.labels * metrics[LABEL_LOSS]
+        return self.weights.distance * metrics[self.task.loss.name] + on_labels
+
+    def per_unit(self, step: Sequence[Batch]) -> Weights:
+        """The weights of one prediction, label and token, so that each term is the step's mean."""
+        counts = (
+            sum(batch.predictions for batch in step),
+            count_labels(self.task, step) if self.weights.labels else 0,
+            count_tokens(step),
+        )
+        return Weights(*(w / max(1, n) for w, n in zip(self.weights, counts, strict=True)))
+
+    def loss(self, model: Any, batch: Batch, unit: Weights) -> Tensor:
+        """This batch's part of its step's loss."""
+        matches = bool(self.weights.hidden)
+        with _outputs_of(self.teacher.layers if matches else ()) as wanted_outputs:
+            wanted = None
+            if self.weights.distance or matches:
+                wanted = self.teacher.use(lambda original: self._predict(original, batch))
+        with _outputs_of(self.layers if matches else ()) as outputs:
+            predicted = self._predict(model, batch)
+
+        if self.head:
+            loss = self.vocabulary(predicted, wanted, batch.wanted_tokens, *unit[:2])
+        else:
+            loss = torch.zeros(())
+            if self.weights.distance:
+                distance = self.task.loss.between(predicted, wanted).mean()
+                loss = loss + unit.distance * batch.predictions * distance
+            if self.weights.labels and (labels := self.task.labels(batch)):
+                loss = loss + unit.labels * labels.loss(predicted)
+        if matches:
+            errors = [_error(*pair, batch) for pair in zip(outputs, wanted_outputs, strict=True)]
+            loss = loss + unit.hidden * batch.tokens * torch.stack(errors).mean()
+        return loss
+
+    def _predict(self, model: Any, batch: Batch) -> Logits | Any:
+        return self.head.logits(model, batch) if self.head else self.task.predict(model, batch)
+
+
+def count_labels(task: Task, batches: Sequence[Batch]) -> int:
+    return sum(labels.size for batch in batches if (labels := task.labels(batch)))
+
+
+@contextmanager
+def _outputs_of(layers: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
+    outputs: list[Tensor] = []
+
+    def note(layer: nn.Module, args: Any, output: Any) -> None:
+        # A copy, because the next layer may work in place.
+        outputs.append(tensors_in(output)[0].to(torch.float32, copy=True))
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_hook(note))
+        yield outputs
+
+
+def _error(output: Tensor, wanted: Tensor, batch: Batch) -> Tensor:
+    """Relative to each position's own size, since a few positions are huge."""
+    errors = (output - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-12)
+    if batch.padded and batch.mask is not None and errors.shape == batch.mask.shape:
+        errors = errors[batch.mask.to(errors.device)]
+    return errors.mean()

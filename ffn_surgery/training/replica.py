@@ -1,0 +1,146 @@
+"""One process's part of a model: all of it, a DDP copy, or its FSDP2 shards."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+
+from ffn_surgery.checkpoint.load import Loader, joint_sha256, weight_digest, weights_sha256
+from ffn_surgery.forward import tensors_in
+from ffn_surgery.training.launch import Cluster
+from ffn_surgery.training.layers import layers_of
+
+Result = TypeVar("Result")
+
+
+class _Root(nn.Module):
+    """What DDP and FSDP2 wrap. It is given a function, so a task may use any part of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[Any], Any]) -> Any:
+        return work(self.model)
+
+
+def trained_weights(model: PreTrainedModel) -> dict[str, nn.Parameter]:
+    """All but the embeddings and the output head, whose rare rows a short run would only harm, and
+    single numbers, which cannot be sharded.
+    """
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+    head = model.get_output_embeddings()
+    kept = {weight for module in filter(None, [*tables, head]) for weight in module.parameters()}
+    return {name: w for name, w in model.named_parameters() if w.ndim and w not in kept}
+
+
+@dataclass
+class Replica:
+    """`sha256` is of the weights as they were loaded."""
+
+    model: PreTrainedModel
+    layers: list[Any]
+    sha256: str
+    _root: Any
+    _cluster: Cluster
+    _trains: bool
+
+    @classmethod
+    def load(cls, loader: Loader, cluster: Cluster, folder: Path, trains: bool) -> "Replica":
+        if cluster.sharded:
+            return cls._load_sharded(loader, cluster, folder, trains)
+        model = loader.model(torch.device("cpu"))
+        sha256, root = weights_sha256(model), _Root(model.to(cluster.device))
+        for weight in trained_weights(model).values() if trains else ():
+            weight.requires_grad_(True)
+        return cls(model, layers_of(model), sha256, root, cluster, trains)
+
+    @classmethod
+    def _load_sharded(
+        cls, loader: Loader, cluster: Cluster, folder: Path, trains: bool
+    ) -> "Replica":
+        """A layer is read, and all but this process's rows are let go, before the next is read."""
+        team, digests = cluster.team, list[bytes]()
+        policy = MixedPrecisionPolicy(
+            torch.bfloat16 if cluster.bfloat16 else None, torch.float32, cast_forward_inputs=False
+        )
+        mesh = init_device_mesh(cluster.device.type, (team.size,))
+        with loader.in_parts(folder) as (model, read):
+            for weight in trained_weights(model).values() if trains else ():
+                weight.requires_grad_(True)
+            layers, root = layers_of(model), _Root(model)
+            for part in (*layers, root):
+                digests += map(weight_digest, team.share(read(part)))
+                numbers = {weight for weight in part.parameters() if not weight.ndim}
+                for weight in numbers:
+                    weight.data = weight.data.to(cluster.device)
+                fully_shard(part, mesh=mesh, mp_policy=policy, ignored_params=numbers)
+        sha256 = joint_sha256(each for share in team.each(lambda: digests) for each in share)
+        return cls(model, layers, sha256, root, cluster, trains)
+
+    @cached_property
+    def _parallel(self) -> Any:
+        if self._cluster.layout != "DDP":
+            return self._root
+        # Unrouted experts and idle cross-attention get no gradient in a step.
+        return DistributedDataParallel(
+            self._root,
+            broadcast_buffers=False,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+        )
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._cluster.device.type, torch.bfloat16, self._cluster.bfloat16)
+
+    @torch.no_grad()
+    def use(self, work: Callable[[Any], Result]) -> Result:
+        """`work(model)`, without gradients. Only sharded weights are not at hand in float32."""
+        if not self._cluster.sharded:
+            return work(self.model)
+        with self._autocast():
+            result: Result = self._root(work)
+        # Or the next pass would use these gathered weights, even after an update.
+        if self._trains:
+            self._root.reshard()
+        return result
+
+    def backward(self, work: Callable[[Any], tuple[Tensor, Result]], is_last: bool) -> Result:
+        """Add the gradient of the loss that `work(model)` returns first; return the rest."""
+        waits = self._cluster.layout == "DDP" and not is_last
+        with self._parallel.no_sync() if waits else nullcontext():
+            with self._autocast():
+                loss, rest = self._parallel(work)
+            loss.backward()
+        return rest
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Hold every layer whole, so that each process can write text at its own pace."""
+        with ExitStack() as stack:
+            for layer in self.layers if self._cluster.sharded else ():
+                layer.set_reshard_after_forward(False)
+                layer.unshard()
+                stack.callback(layer.set_reshard_after_forward, True)
+                stack.callback(layer.reshard)
+            yield
+
+    def give_idle_weights_gradients(self) -> None:
+        """FSDP2 adds up the gradients that there are, so every process must have the same ones."""
+        for layer in self.layers if self._cluster.sharded else ():
+            layer.register_forward_hook(_touch_every_weight, prepend=True)
+
+
+def _touch_every_weight(layer: nn.Module, args: Any, output: Any) -> None:
+    if torch.is_grad_enabled():
+        weights = (weight for weight in layer.parameters() if weight.requires_grad)
+        tensors_in(output)[0].add_(0 * sum(weight.flatten()[0] for weight in weights))

@@ -1,0 +1,118 @@
+"""The two models, the loss and the optimizer: what it takes to measure, and to take one step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ffn_surgery.config import RecoverOptions
+from ffn_surgery.errors import SurgeryError
+from ffn_surgery.progress import log
+from ffn_surgery.report.schema import Metrics
+from ffn_surgery.tasks.batch import Batch, Corpus
+from ffn_surgery.tasks.compare import compare
+from ffn_surgery.tasks.head import Head
+from ffn_surgery.tasks.task import Task, TokenTask
+from ffn_surgery.training.launch import Cluster
+from ffn_surgery.training.layers import recompute_activations
+from ffn_surgery.training.objective import Objective, Weights, count_labels
+from ffn_surgery.training.optimizer import Optimizer
+from ffn_surgery.training.replica import Replica, trained_weights
+from ffn_surgery.training.shards import local
+from ffn_surgery.training.vocabulary import VocabularyLoss
+
+
+class Trainer:
+    """`dtype` is what the student will be saved in."""
+
+    def __init__(
+        self,
+        student: Replica,
+        teacher: Replica,
+        task: Task,
+        dtype: torch.dtype,
+        options: RecoverOptions,
+        cluster: Cluster,
+    ) -> None:
+        self.student, self.teacher, self.task = student, teacher, task
+        self.dtype, self.cluster, self.team = dtype, cluster, cluster.team
+        self.optimizer = Optimizer(trained_weights(student.model), self.team)
+        if options.hidden_weight and not 0 < len(student.layers) == len(teacher.layers):
+            raise SurgeryError(
+                "This model's layers do not pair up with the original's.",
+                "Leave out --hidden-weight.",
+            )
+        compiles = options.compile or cluster.compiles
+        self.objective = Objective(
+            task,
+            teacher,
+            student.layers,
+            Weights.of(options),
+            self._head() if isinstance(task, TokenTask) else None,
+            VocabularyLoss(compiles),
+        )
+        if compiles:
+            for layer in (*student.layers, *teacher.layers):
+                layer.forward = torch.compile(layer.forward)
+        if options.activation_checkpointing or cluster.checkpoints_activations:
+            for layer in student.layers:
+                recompute_activations(layer, cluster.device)
+
+    def _head(self) -> Head | None:
+        find = partial(Head.of, inputs=self.task.subject.probe.inputs)
+        head, other = self.student.use(find), self.teacher.use(find)
+        if head and other and head.matches(other):
+            return head
+        log("This model's logits cannot be made a slice at a time, so they will take more memory.")
+        return None
+
+    def require_labels(self, corpus: Corpus) -> None:
+        parts = corpus.train, corpus.held_out
+        if self.objective.weights.labels and not all(count_labels(self.task, p) for p in parts):
+            raise SurgeryError(
+                f"--label-weight is set, but there are no labels for {self.task.name} to train on.",
+                "Give --target-column if the data has them; docs/tasks.md lists the tasks that "
+                "take labels. Otherwise leave out --label-weight.",
+            )
+
+    def accumulate(self, step: Sequence[Batch]) -> Tensor:
+        """Leave the gradient of the step's mean loss, and return this process's part of it."""
+        team, unit = self.team, self.objective.per_unit(step)
+        # The processes' gradients are averaged. One that has run out of batches still takes part.
+        passes = [(batch, team.size) for batch in team.share(step)]
+        passes += [(batch, 0) for batch in team.fillers(step)]
+
+        def loss_of(batch: Batch, factor: int, model: Any) -> tuple[Tensor, Tensor]:
+            loss = factor * self.objective.loss(model, batch, unit)
+            return loss, loss.detach() / team.size
+
+        losses = [
+            self.student.backward(partial(loss_of, *each), is_last=number == len(passes))
+            for number, each in enumerate(passes, 1)
+        ]
+        return torch.stack(losses).sum()
+
+    def measure(self, batches: Sequence[Batch]) -> Metrics:
+        """The student as it would be saved: rounding can undo a small gain."""
+        team = replace(self.team, in_step=self.cluster.sharded)
+        how = self.objective.head, bool(self.objective.weights.labels)
+        with self._rounded() if self.dtype != torch.float32 else nullcontext():
+            return self.student.use(
+                lambda model: self.teacher.use(
+                    lambda original: compare(self.task, model, original, batches, team, *how)
+                )
+            )
+
+    @contextmanager
+    def _rounded(self) -> Iterator[None]:
+        weights = [local(weight) for weight in self.optimizer.weights.values()]
+        exact = [weight.to("cpu", copy=True) for weight in weights]
+        for weight in weights:
+            weight.copy_(weight.to(self.dtype))
+        yield
+        for weight, saved in zip(weights, exact, strict=True):
+            weight.copy_(saved)
