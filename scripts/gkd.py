@@ -38,7 +38,7 @@ def distil(
             warmup_steps=0.05,
             num_train_epochs=1,
             per_device_train_batch_size=1,
-            gradient_checkpointing=recomputes,
+            activation_checkpointing=recomputes,
             use_cpu=on_cpu,
             bf16=False,
             save_strategy="no",

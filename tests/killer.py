@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+import transformers.models.gpt2.modeling_gpt2
 from clusters import free_port, logged, on_cpus, short_rounds, work
 
 import ffn_surgery.commands.recover

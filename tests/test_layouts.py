@@ -79,7 +79,7 @@ def test_two_processes_match_one(config, converted, data, tmp_path):
 
 @pytest.mark.parametrize("config", LAYOUTS)
 def test_two_machines_match_one_process(config, converted, data, tmp_path):
-    job = {"converted": converted, "data": data, **TEXT}
+    job = {"converted": converted, "data": data, "label_weight": 0.3, **TEXT}
     check(config, [job | {"accumulation": n} for n in (1, 2)], tmp_path, machines=2)
 
 

@@ -19,21 +19,31 @@ def _loss_and_gradient(
 ) -> tuple[Tensor, Tensor]:
     """By the logits, the gradient of KL(p, q) is q - p, and of cross-entropy q - onehot."""
     on_kl, on_labels = weights
-    log_q, loss = new.log_probabilities(), weights.new_zeros(())
-    on_q = weights.new_zeros(len(log_q), 1)
+    # Each of p and q is left unnormalised, which spares passes over the slice.
+    log_q = _below_zero(new.columns())
+    losses = on_q = weights.new_zeros(len(new.states))
     if old is not None:
-        log_p = old.log_probabilities()
+        log_p = _below_zero(old.columns())
         p = log_p.exp()
-        loss, on_q = loss + on_kl * log_p.sub_(log_q).mul_(p).sum(), on_q + on_kl
+        p_total = p.sum(0)
+        losses = on_kl * (log_p.sub_(log_q).mul_(p).sum(0) / p_total - p_total.log())
+        on_q = on_q + on_kl
     if targets is not None:
-        at, on_target = targets.clamp(min=0)[:, None], on_labels * (targets != NO_TARGET)[:, None]
-        loss, on_q = loss - (on_target * log_q.gather(1, at)).sum(), on_q + on_target
-    slope = log_q.exp_().mul_(on_q)
+        at, on_target = targets.clamp(min=0)[None], on_labels * (targets != NO_TARGET)
+        losses, on_q = losses - on_target * log_q.gather(0, at)[0], on_q + on_target
+    q = log_q.exp_()
+    q_total = q.sum(0)
+    slope = q.mul_(on_q / q_total)
     if old is not None:
-        slope.addcmul_(p, -on_kl)
+        slope.addcmul_(p, -on_kl / p_total)
     if targets is not None:
-        slope.scatter_add_(1, at, -on_target)
-    return loss, functional.linear(slope.to(new.weight.dtype), new.weight.T, None)
+        slope.scatter_add_(0, at, -on_target[None])
+    gradient = functional.linear(slope.to(new.weight.dtype).T, new.weight.T, None)
+    return (losses + on_q * q_total.log()).sum(), gradient
+
+
+def _below_zero(logits: Tensor) -> Tensor:
+    return logits.sub_(logits.amax(0))
 
 
 class VocabularyLoss:
