@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from benchmark import apart, measure, table
 
-_VOCABULARY = 2000
-
 
 class Case(NamedTuple):
     features: int
     layers: int
     options: dict[str, Any]
+    vocabulary: int = 2000
+    positions: int = 256
+    heads: int = 4
+    dtype: str = "float32"
 
 
 CASES = {
@@ -36,20 +38,23 @@ def build(case: Case, folder: Path) -> dict[str, Any]:
 
     torch.manual_seed(0)
     config = transformers.GPTNeoXConfig(
-        vocab_size=_VOCABULARY,
+        vocab_size=case.vocabulary,
         hidden_size=case.features,
         intermediate_size=4 * case.features,
         num_hidden_layers=case.layers,
-        num_attention_heads=4,
-        max_position_embeddings=256,
+        num_attention_heads=case.heads,
+        max_position_embeddings=case.positions,
     )
-    transformers.GPTNeoXForCausalLM(config).save_pretrained(folder / "model")
-    words = Tokenizer(models.WordLevel({str(index): index for index in range(_VOCABULARY)}, "0"))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=case.dtype)
+    model.save_pretrained(folder / "model")
+    words = Tokenizer(
+        models.WordLevel({f"w{index}": index for index in range(case.vocabulary)}, "w0")
+    )
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "model")
-    rows = torch.randint(_VOCABULARY, (case.options["tokens"] // 50 + 200, 100)).tolist()
-    data = folder / "data.jsonl"
-    data.write_text("".join(f'{{"text": "{" ".join(map(str, row))}"}}\n' for row in rows))
+    rows = torch.randint(case.vocabulary, (case.options["tokens"] // 50 + 200, 100)).tolist()
+    data = folder / "data.csv"
+    data.write_text("text\n" + "".join(f"w{' w'.join(map(str, row))}\n" for row in rows))
     return {"model": folder / "model", "out": folder / "out", "data": data, **case.options}
 
 

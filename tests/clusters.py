@@ -21,9 +21,10 @@ from ffn_surgery.tasks.task import Task
 from ffn_surgery.training import loop, recovery, replica
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+def free_port(port=0):
+    """Any that is free, or that one if it is."""
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind(("127.0.0.1", port))
         return probe.getsockname()[1]
 
 

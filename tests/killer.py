@@ -12,10 +12,10 @@ import random
 import sys
 import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import torch
-import transformers.models.gpt2.modeling_gpt2
 from clusters import free_port, logged, on_cpus, short_rounds, work
 
 import ffn_surgery.commands.recover
@@ -25,6 +25,8 @@ job, processes, kills = json.loads(Path(sys.argv[1]).read_text()), *map(int, sys
 steps, out = job.pop("steps"), Path(job["out"])
 unfinished = work(out) / "checkpoints/unfinished"
 sync = shards.sync
+for late in ("datasets", "torch._dynamo", "transformers.models.gpt2.modeling_gpt2"):
+    import_module(late)
 
 
 def slow_sync(path):

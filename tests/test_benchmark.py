@@ -1,7 +1,10 @@
 import json
 
 import benchmark
+import gpu_benchmark
 import latency
+import pytest
+import recovery_benchmark
 import scaling
 import tiny
 import yaml
@@ -45,3 +48,25 @@ def test_the_scaling_and_latency_scripts_run(tmp_path):
     ratios = latency.ratios(str(given["model"]), str(given["out"]), written=2)
     assert ratios.keys() == {"prefill", "decoding"}
     assert min(ratios.values()) > 0
+
+
+def test_recovery_is_measured_beside_trl(converted, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(recovery_benchmark, "reuse_freed_memory", lambda: None)
+    given = {"converted": converted, "data": data, "tokens": 12_000, "max_length": 32}
+    given |= {"batch_tokens": 256, "learning_rate": 2e-4, "device": "cpu"}
+    start, ours, theirs = (
+        recovery_benchmark.measure(
+            run, given | {"out": tmp_path / run}, {"data": str(data), "tokens": 4000}
+        )["loss"]
+        for run in ("start", "evaluations=1", "trl")
+    )
+    assert max(ours, theirs) < start
+    assert ours == pytest.approx(theirs, rel=0.1)
+
+
+def test_the_gpu_benchmark_stops_and_resumes_on_any_device(tmp_path):
+    case = scaling.Case(32, 2, {"tokens": 12_000}, dtype="bfloat16")
+    small = ["--batch-tokens", "128", "--max-length", "32", "--held-out-tokens", "256"]
+    result = gpu_benchmark.measure(case, tmp_path, small, {"tokens": 2000, "held_out_tokens": 64})
+    assert 0 < result["resumed at tokens"] < result["tokens"] == 12_000
+    assert result["TFLOPS for each device"] > 0

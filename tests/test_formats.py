@@ -1,10 +1,13 @@
 """What earlier releases wrote still opens."""
 
 import json
+import shutil
 
 import pytest
 import tiny
+from clusters import logged, work
 from helpers import ROOT
+from safetensors.torch import load_file
 
 import ffn_surgery
 
@@ -39,3 +42,28 @@ def test_an_earlier_format_opens_whole(version, data, tmp_path, out):
     assert report.stages[-1].before["kl"] == pytest.approx(
         stored["stages"][-1]["after"]["kl"], rel=0.5
     )
+
+
+@pytest.mark.parametrize("version", [1])
+def test_an_earlier_checkpoint_exports_and_resumes(version, data, tmp_path, out):
+    stored = FIXTURES / f"checkpoint_{version}"
+    base, original = FIXTURES / "format_3/recovered", FIXTURES / "format_1/original"
+    latest = max(stored.glob("step-*"))
+    state = json.loads((latest / "state.json").read_text())
+    assert state["format_version"] == version
+
+    ffn_surgery.export(latest, tmp_path / "early", base=base)
+    exported, saved = (
+        load_file(tmp_path / "early/model.safetensors"),
+        load_file(*latest.glob("part*")),
+    )
+    trained = {name[8:]: tensor for name, tensor in saved.items() if name.startswith("weights/")}
+    assert trained
+    assert all(exported[name].equal(t.to(exported[name])) for name, t in trained.items())
+
+    shutil.copytree(stored, work(out) / "checkpoints")
+    options = {name: value for name, value in state["recipe"].items() if name != "precision"}
+    stage = ffn_surgery.recover(base, out, original=original, data=data, **options).stages[-1]
+    assert logged(out, "start", "step") == [state["step"]]
+    assert stage.tokens == options["tokens"]
+    assert holds(stage.model_dump(mode="json")["curve"][:-1], state["stage"]["curve"])

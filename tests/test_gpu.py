@@ -5,7 +5,8 @@ import json
 import pytest
 import tiny
 import torch
-from helpers import python
+from clusters import do, launch_jobs, logged
+from helpers import flags, python
 
 import ffn_surgery
 from ffn_surgery.surgery import streaming
@@ -36,20 +37,44 @@ def test_weights_that_do_not_fit_are_streamed(name, tmp_path, monkeypatch, capsy
     assert streamed.stages[0].after["kl"] == pytest.approx(whole.stages[0].after["kl"], rel=0.1)
 
 
+@pytest.fixture
+def job(tmp_path):
+    """The model writes its own text."""
+    source = tiny.save(tiny.model("gpt_neox"), tmp_path / "source")
+    ffn_surgery.convert(source, tmp_path / "converted", **tiny.QUICK | {"device": "cuda"})
+    settings = {"tokens": 40_000, "max_length": 32, "learning_rate": 2e-4, "accumulation": 1}
+    return {"converted": tmp_path / "converted", "device": "cuda", **settings}
+
+
 @pytest.mark.parametrize("precision", ["no", "bf16"])
-def test_recovery_on_a_gpu_lowers_the_kl(precision, converted, out):
+@pytest.mark.parametrize("extras", ["", "--activation-checkpointing --compile --hidden-weight 1"])
+def test_recovery_on_a_gpu_lowers_the_kl(precision, extras, job, out):
     launcher = f"-m accelerate.commands.launch --num_processes 1 --mixed_precision {precision}"
-    options = "--tokens 40000 --max-length 32 --learning-rate 3e-4 --device cuda --json"
-    done = python(
-        *launcher.split(), "-m", "ffn_surgery", "recover", converted, out, *options.split()
-    )
+    command = "-m", "ffn_surgery", "recover", job.pop("converted"), out, "--json"
+    done = python(*launcher.split(), *command, *flags(job), *extras.split())
     stage = json.loads(done.stdout)["stages"][-1]
     assert stage["after"]["kl"] < stage["before"]["kl"]
 
 
+def test_a_run_on_a_gpu_resumes(job, tmp_path, out):
+    for options in ({"out": tmp_path / "whole"}, {"out": out, "stop_after": 20}, {"out": out}):
+        do(job | options)
+    assert logged(out, "start", "step") == [0, 20]
+    assert logged(out) == pytest.approx(logged(tmp_path / "whole"), rel=0.02)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("config", ["ddp", "fsdp2"])
+def test_two_gpus_match_one(config, job, tmp_path, out):
+    launch_jobs(config, [job | {"out": out}], tmp_path, gpus=True)
+    do(job | {"out": tmp_path / "alone", "accumulation": 2})
+    assert logged(out, "start", "processes") == [2]
+    assert logged(out) == pytest.approx(logged(tmp_path / "alone"), rel=0.02)
+
+
 @pytest.mark.parametrize("name", ["sentiment", "translation", "photos", "speech"])
 def test_other_kinds_of_model_run_on_a_gpu(name, tmp_path, out):
-    for library in ("PIL", "soundfile", "soxr", "jiwer", "sacrebleu"):
+    for library in ("PIL", "soundfile", "soxr", "jiwer", "sacrebleu", "datasets"):
         pytest.importorskip(library)
     import kinds
 

@@ -49,8 +49,9 @@ def test_other_kinds_of_model_convert_from_disk(name, tmp_path, monkeypatch):
     ffn_surgery.convert(source, tmp_path / "memory", **options, **kinds.QUICK)
     monkeypatch.setattr(taps, "HELD_BYTES", 0)
     ffn_surgery.convert(source, tmp_path / "disk", memory="1MB", **options, **kinds.QUICK)
-    # A product with one row rounds differently with the weights' alignment in memory.
+    # A classifier's product with one row rounds differently with the weights' alignment in memory.
     assert_close_weights(tmp_path / "memory", tmp_path / "disk")
+    assert name == "sentiment" or same_weights(tmp_path / "memory", tmp_path / "disk")
 
 
 @pytest.mark.parametrize("name", ["sentiment", "translation"])

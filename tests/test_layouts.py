@@ -7,7 +7,7 @@ import kinds
 import pytest
 import tiny
 from clusters import do, launch, launch_jobs, logged, weights, work
-from helpers import ROOT, contents
+from helpers import ROOT, contents, flags
 
 import ffn_surgery
 
@@ -102,9 +102,8 @@ def test_a_checkpoint_opens_on_another_number_of_processes(converted, data, tmp_
 @pytest.mark.parametrize("config", LAYOUTS)
 def test_the_script_lowers_the_kl_in_bfloat16(config, converted, original, data, out):
     settings = TEXT | {"data": data, "tokens": 10_900}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     before = contents(converted)
-    arguments = ROOT / "scripts/recover.py", converted, out, *flags, "--json"
+    arguments = ROOT / "scripts/recover.py", converted, out, *flags(settings), "--json"
     stage = json.loads(launch(config, *arguments, precision="bf16"))["stages"][-1]
     assert (stage["tokens"], stage["training"]["precision"]) == (10_900, "bfloat16")
     assert stage["after"]["kl"] < 0.97 * stage["before"]["kl"]

@@ -10,7 +10,7 @@ import kinds
 import pytest
 import tiny
 from clusters import after_step, do, launch_jobs, logged, weights, work
-from helpers import ROOT, contents, edit_json, python, write_jsonl
+from helpers import ROOT, contents, edit_json, flags, python, write_jsonl
 
 import ffn_surgery
 from ffn_surgery import SurgeryError, cli
@@ -93,8 +93,8 @@ def test_a_request_to_stop_saves_and_exits(request_, job, out, monkeypatch):
             os.kill(os.getpid(), getattr(signal, request_))
 
     monkeypatch.setattr(cli, "reuse_freed_memory", lambda: None)
-    flags = [f"--{k.replace('_', '-')}={v}" for k, v in (SETTINGS | {"data": job["data"]}).items()]
-    command, handler = ["recover", str(job["converted"]), str(out), *flags], signal.getsignal(15)
+    options = flags(SETTINGS | {"data": job["data"]})
+    command, handler = ["recover", str(job["converted"]), str(out), *options], signal.getsignal(15)
     with after_step(4, ask):
         assert cli.main(command) == 75
     assert saved(out)[-1] == "step-00000004"

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import datasets
-
 from ffn_surgery.data.delimited import delimited_rows
 from ffn_surgery.data.media import is_media, kind_of_file
 from ffn_surgery.errors import SurgeryError, explained
@@ -44,6 +42,8 @@ def file_rows(path: Path) -> Iterator[Row]:
         if kind in ("csv", "tsv"):
             yield from delimited_rows(path, tabs_expected=kind == "tsv")
         else:
+            import datasets
+
             reader = getattr(datasets.IterableDataset, f"from_{kind}")
             yield from dataset_rows(reader(glob.escape(str(path.absolute()))))
 

@@ -7,8 +7,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import datasets
-
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.columns import Columns
 from ffn_surgery.data.files import (
@@ -100,6 +98,8 @@ def _files(files: list[Path], media: bool) -> tuple[Iterator[Row], bool]:
 
 
 def _dataset(source: str, options: DataOptions) -> tuple[Iterator[Row], bool]:
+    import datasets
+
     path = Path(source)
     cure = "Check the name or path, and --data-config and --split if the dataset has them."
     with explained(f"Cannot open the dataset {source}", cure):

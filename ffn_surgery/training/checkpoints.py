@@ -40,7 +40,9 @@ class Checkpoint:
     @classmethod
     def at(cls, path: Path) -> "Checkpoint | None":
         """That checkpoint, or the latest in OUT.work or in its folder of checkpoints."""
-        if (path / _STATE).is_file() and not (path / "config.json").exists():
+        if (path / "config.json").exists():
+            return None
+        if (path / _STATE).is_file():
             return cls.open(path)
         found = _finished(path) or _finished(path / CHECKPOINTS)
         return cls.open(found[max(found)]) if found else None

@@ -94,6 +94,7 @@ class Loop:
             learning_rate=rate,
             tokens_per_second=tokens / seconds,
             seconds_left=self._seconds / self._tokens * tokens * (1 - step.done) / width,
+            **({"peak_gpu_bytes": torch.cuda.max_memory_allocated()} if mine.is_cuda else {}),
         )
 
     def _evaluate(self) -> None:
