@@ -49,7 +49,10 @@ def convert(model: PathLike, out: PathLike, **options: Any) -> Report:
 
 
 def recover(converted: PathLike, out: PathLike, **options: Any) -> Report:
-    """Distil the original into a converted model end to end, and write the best to `out`."""
+    """Distil the original into a converted model end to end, and write the best to `out`.
+
+    The same call resumes a run that was stopped or killed.
+    """
     return _call("recover", converted=converted, out=out, **options)
 
 
