@@ -19,7 +19,7 @@ def distil(
     rate: float,
     recomputes: bool,
 ) -> None:
-    """Forward KL on fixed text, a batch to a step. All else is TRL's default, but for a warm-up."""
+    """Forward KL on these batches in their order, one to a step, with `recover`'s warm-up."""
 
     def collate(rows: list[dict[str, int]]) -> dict[str, Any]:
         inputs = batches[rows[0]["batch"]].inputs
@@ -37,6 +37,7 @@ def distil(
             learning_rate=rate,
             warmup_steps=0.05,
             num_train_epochs=1,
+            train_sampling_strategy="sequential",
             per_device_train_batch_size=1,
             activation_checkpointing=recomputes,
             use_cpu=on_cpu,

@@ -12,17 +12,19 @@ from ffn_surgery.training.checkpoints import named
 from ffn_surgery.training.shards import local, squared_sizes
 
 _BETAS, _EPSILON, _GRADIENT_NORM = (0.9, 0.99), 1e-8, 1.0
-_RELATIVE_RATE = 2e-4
+# A shorter run than this has too few steps to average out the noise of the full rate.
+_RELATIVE_RATE, _TOKENS_FOR_FULL_RATE = 2e-4, 500_000
 # Tokens in a step, for each square root of the budget.
 _STEP_TOKENS = 2.5
 
 
-def default_rate(weights: Mapping[str, nn.Parameter], team: Team) -> float:
+def default_rate(weights: Mapping[str, nn.Parameter], tokens: int, team: Team) -> float:
     """Adam's steps ignore the weights' scale, which differs severalfold between model families."""
     matrices = [weight for weight in weights.values() if weight.ndim > 1]
     squares = squared_sizes(matrices, team).cpu() / torch.tensor([w.numel() for w in matrices])
+    relative = _RELATIVE_RATE * min(1.0, tokens / _TOKENS_FOR_FULL_RATE) ** 0.25
     # Rounded, so that the order of a sum does not show in it.
-    return float(f"{_RELATIVE_RATE * squares.median().sqrt():.3g}")
+    return float(f"{relative * squares.median().sqrt():.3g}")
 
 
 def default_accumulation(tokens: int, batch_tokens: int, processes: int) -> int:

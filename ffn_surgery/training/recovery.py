@@ -138,14 +138,15 @@ class Recovery:
         options, cluster, team = self.options, self.cluster, self.cluster.team
         if begun := state.stage.training:
             return begun.model_copy(update={"layout": cluster.layout})
+        tokens, weights = feed.expected_tokens, trainer.optimizer.weights
         accumulation = options.accumulation or default_accumulation(
-            feed.expected_tokens, options.batch_tokens, team.size
+            tokens, options.batch_tokens, team.size
         )
         return Training(
             layout=cluster.layout,
             precision=cluster.precision,
             batches_per_step=accumulation * team.size,
-            learning_rate=options.learning_rate or default_rate(trainer.optimizer.weights, team),
+            learning_rate=options.learning_rate or default_rate(weights, tokens, team),
         )
 
     def _try_out(self, trainer: Trainer, corpus: Corpus) -> None:
