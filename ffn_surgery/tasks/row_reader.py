@@ -67,7 +67,8 @@ class RowReader:
             log(f"Measuring on {used:,} of {self.deck.first_seen:,} rows; --tokens sets that.")
 
     def corpus(self, model: Any, team: Team) -> Corpus:
-        train = self._batches(self.train, model, team, self.demand.varied)
+        fits_blocks = not (self.demand.is_test or self.demand.round_tokens)
+        train = self._batches(self.train, model, team, fits_blocks)
         held_out = self._batches(self.held_out, model, team)
         longest = max(train, key=lambda batch: batch.tokens / batch.examples)
         cure = "Lower --max-length, and check that the data and the processor suit the model."

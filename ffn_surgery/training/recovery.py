@@ -106,9 +106,8 @@ class Recovery:
         corpus = with_original(lambda: prepare(teacher.model, writers))
         cursor = resumed.state.cursor if resumed else Cursor()
         feed = Feed(corpus, options.tokens, round_tokens, cursor, with_original)
-        trainer = Trainer(student, teacher, self.task, self.student.source.dtype, options, cluster)
-        trainer.require_labels(corpus)
-        return trainer, corpus, feed
+        dtype = self.student.source.dtype
+        return Trainer(student, teacher, self.task, corpus, dtype, options, cluster), corpus, feed
 
     def _start(self, trainer: Trainer) -> Start:
         converted, original = self.converted.loader.source, self.original.source.folder

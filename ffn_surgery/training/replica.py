@@ -33,14 +33,18 @@ class _Root(nn.Module):
         return work(self.model)
 
 
+def _has_rows(weight: Tensor) -> bool:
+    return bool(weight.ndim and weight.numel())
+
+
 def trained_weights(model: PreTrainedModel) -> dict[str, nn.Parameter]:
     """All but the embeddings and the output head, whose rare rows a short run would only harm, and
-    single numbers, which cannot be sharded.
+    single numbers and empty weights, which cannot be sharded.
     """
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
     head = model.get_output_embeddings()
     kept = {weight for module in filter(None, [*tables, head]) for weight in module.parameters()}
-    return {name: w for name, w in model.named_parameters() if w.ndim and w not in kept}
+    return {name: w for name, w in model.named_parameters() if _has_rows(w) and w not in kept}
 
 
 @dataclass
@@ -80,10 +84,10 @@ class Replica:
             layers, root = layers_of(model), _Root(model)
             for part in (*layers, root):
                 digests += map(weight_digest, team.share(read(part)))
-                numbers = {weight for weight in part.parameters() if not weight.ndim}
-                for weight in numbers:
+                whole = {weight for weight in part.parameters() if not _has_rows(weight)}
+                for weight in whole:
                     weight.data = weight.data.to(cluster.device)
-                fully_shard(part, mesh=mesh, mp_policy=policy, ignored_params=numbers)
+                fully_shard(part, mesh=mesh, mp_policy=policy, ignored_params=whole)
         sha256 = joint_sha256(each for share in team.each(lambda: digests) for each in share)
         return cls(model, layers, sha256, root, cluster, trains)
 

@@ -34,6 +34,7 @@ class Trainer:
         student: Replica,
         teacher: Replica,
         task: Task,
+        corpus: Corpus,
         dtype: torch.dtype,
         options: RecoverOptions,
         cluster: Cluster,
@@ -47,14 +48,17 @@ class Trainer:
                 "Leave out --hidden-weight.",
             )
         compiles = options.compile or cluster.compiles
+        # Rows of arrays do not say which positions are predictions.
+        sliced = isinstance(task, TokenTask) and corpus.train[0].mask is not None
         self.objective = Objective(
             task,
             teacher,
             student.layers,
             Weights.of(options),
-            self._head() if isinstance(task, TokenTask) else None,
+            self._head() if sliced else None,
             VocabularyLoss(compiles),
         )
+        self._require_labels(corpus)
         if compiles:
             for layer in (*student.layers, *teacher.layers):
                 layer.forward = torch.compile(layer.forward)
@@ -70,7 +74,7 @@ class Trainer:
         log("This model's logits cannot be made a slice at a time, so they will take more memory.")
         return None
 
-    def require_labels(self, corpus: Corpus) -> None:
+    def _require_labels(self, corpus: Corpus) -> None:
         parts = corpus.train, corpus.held_out
         if self.objective.weights.labels and not all(count_labels(self.task, p) for p in parts):
             raise SurgeryError(
