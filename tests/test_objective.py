@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 
 import kinds
 import pytest
@@ -20,6 +21,7 @@ from ffn_surgery.tasks.batch import NO_TARGET
 from ffn_surgery.tasks.causal_lm import window_batch
 from ffn_surgery.tasks.compare import compare
 from ffn_surgery.tasks.head import Head, Logits
+from ffn_surgery.training import vocabulary
 from ffn_surgery.training.vocabulary import VocabularyLoss
 
 SETTINGS = {"tokens": 2000, "held_out_tokens": 300, "batch_tokens": 256, "max_length": 32}
@@ -48,6 +50,56 @@ def test_the_sliced_loss_and_its_gradient_are_autograds(seed, small_slices):
     torch.testing.assert_close(sliced, plain)
     gradients = (torch.autograd.grad(3 * loss, new.states) for loss in (sliced, plain))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def peaked_logits(seed):
+    """Two models that nearly agree, over a vocabulary with a long tail."""
+    torch.manual_seed(seed)
+    old = Logits(torch.randn(64, 16), 0.5 * torch.randn(20_000, 16), -torch.arange(1, 20_001).log())
+    return old._replace(states=(old.states + 0.2 * torch.randn(64, 16)).requires_grad_()), old
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sample_of_the_vocabulary_gives_the_whole_loss_and_gradient(seed):
+    new, old = peaked_logits(seed)
+
+    def with_gradient(loss):
+        return loss.detach(), torch.autograd.grad(loss, new.states)[0]
+
+    log_q, log_p = (functional.linear(*each).log_softmax(-1) for each in (new, old))
+    kl, slope = with_gradient(functional.kl_div(log_q, log_p, reduction="sum", log_target=True))
+    drawn = [with_gradient(VocabularyLoss()(new, old, torch.zeros(64), 1, 0, n)) for n in range(40)]
+    losses, slopes = map(torch.stack, zip(*drawn, strict=True))
+    assert len(losses.unique()) > 30
+    assert float(losses.mean()) == pytest.approx(float(kl), rel=0.01)
+    assert (slopes[0] - slope).norm() < 0.2 * slope.norm()
+    assert (slopes.mean(0) - slope).norm() < 0.04 * slope.norm()
+    assert VocabularyLoss()(new, old, torch.zeros(64), 1, 0, 0) == losses[0]
+
+
+def test_a_sample_finds_nothing_to_change_in_a_copy_and_is_not_used_for_labels():
+    new, old = peaked_logits(0)
+    copy, targets = old._replace(states=old.states.clone().requires_grad_()), torch.arange(64)
+    loss = VocabularyLoss()(copy, old, targets, 1, 0)
+    assert loss.abs() < 1e-4
+    assert torch.autograd.grad(loss, copy.states)[0].abs().max() < 1e-6
+    assert len({VocabularyLoss()(new, old, targets, 1, 0.5, n).item() for n in range(3)}) == 1
+
+
+def test_a_sampled_run_resumes_to_the_same_weights(converted, data, tmp_path, monkeypatch):
+    def run(name):
+        ffn_surgery.recover(converted, tmp_path / name, data=data, **SETTINGS)
+        return logged(tmp_path / name)
+
+    whole_vocabulary = run("whole")
+    monkeypatch.setattr(vocabulary, "LEAST_WORDS", 96)
+    monkeypatch.setattr(vocabulary, "WORDS_FOR_EACH_ROW", 0)
+    unbroken = run("unbroken")
+    stop = after_step(3, lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(ffn_surgery.Stopped), stop:
+        run("resumed")
+    assert run("resumed") == unbroken != whole_vocabulary
+    assert unbroken == pytest.approx(whole_vocabulary, rel=0.2)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "phi", "cohere", "gemma2"])

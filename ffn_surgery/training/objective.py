@@ -67,7 +67,7 @@ class Objective:
             predicted = self._predict(model, batch)
 
         if self.head:
-            loss = self.vocabulary(predicted, wanted, batch.wanted_tokens, *unit[:2])
+            loss = self.vocabulary(predicted, wanted, batch.wanted_tokens, *unit[:2], batch.seed)
         else:
             loss = torch.zeros(())
             if self.weights.distance:

@@ -22,7 +22,7 @@ def default_rate(weights: Mapping[str, nn.Parameter], tokens: int, team: Team) -
     """Adam's steps ignore the weights' scale, which differs severalfold between model families."""
     matrices = [weight for weight in weights.values() if weight.ndim > 1]
     squares = squared_sizes(matrices, team).cpu() / torch.tensor([w.numel() for w in matrices])
-    relative = _RELATIVE_RATE * min(1.0, tokens / _TOKENS_FOR_FULL_RATE) ** 0.25
+    relative = _RELATIVE_RATE * math.sqrt(min(1.0, tokens / _TOKENS_FOR_FULL_RATE))
     # Rounded, so that the order of a sum does not show in it.
     return float(f"{relative * squares.median().sqrt():.3g}")
 

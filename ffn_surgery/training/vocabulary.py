@@ -13,6 +13,11 @@ from torch.nn import functional
 from ffn_surgery.tasks.batch import NO_TARGET
 from ffn_surgery.tasks.head import Logits
 
+# The size of a sample of the vocabulary, which is drawn only if it is this much smaller.
+WORDS_FOR_EACH_ROW, LEAST_WORDS, _LEAST_SAVING = 12, 2048, 4
+# So that the student cannot hide probability in words that the original never says.
+_EVEN_SHARE = 0.05
+
 
 def _loss_and_gradient(
     new: Logits, old: Logits | None, targets: Tensor | None, weights: Tensor
@@ -46,6 +51,30 @@ def _below_zero(logits: Tensor) -> Tensor:
     return logits.sub_(logits.amax(0))
 
 
+def _on_likely_words(
+    new: Logits, old: Logits, size: int, generator: torch.Generator
+) -> tuple[Logits, Logits]:
+    """Both sets of logits over a sample of the words, each divided by its chance of being drawn.
+
+    This is priority sampling (Duffield, Lund and Thorup, 2007): a sum over the sample is an
+    unbiased estimate of the whole, and a word that is likely in any row is sure to be in it.
+    """
+    p = _below_zero(old.columns()).exp_()
+    scales = p.sum(0).square().reciprocal()
+    importance = (p.square_() @ scales).float().sqrt()
+    importance += _EVEN_SHARE * importance.mean()
+    noise = 1 - torch.rand(len(importance), generator=generator)
+    priorities, words = (importance / noise.to(importance.device)).topk(size + 1)
+    words = words[:-1]
+    boost = -(importance[words] / priorities[-1]).clamp(max=1).log()
+
+    def narrowed(logits: Logits) -> Logits:
+        bias = boost if logits.bias is None else boost + logits.bias[words]
+        return Logits(logits.states, logits.weight[words], bias)
+
+    return narrowed(new), narrowed(old)
+
+
 class VocabularyLoss:
     def __init__(self, compiled: bool = False) -> None:
         self._slice: Callable[..., tuple[Tensor, Tensor]] = (
@@ -53,25 +82,32 @@ class VocabularyLoss:
         )
 
     def __call__(
-        self, new: Logits, old: Logits | None, targets: Tensor, on_kl: float, on_labels: float
+        self,
+        new: Logits,
+        old: Logits | None,
+        targets: Tensor,
+        on_kl: float,
+        on_labels: float,
+        seed: int = 0,
     ) -> Tensor:
-        """The weighted sum over rows of the KL from `old` and the cross-entropy of `targets`."""
+        """The weighted sum over rows of the KL from `old` and the cross-entropy of `targets`.
+
+        The KL alone is taken on a sample of a large vocabulary, which follows from `seed`.
+        """
         device = new.states.device
         weights, targets = torch.tensor([on_kl, on_labels], device=device), targets.to(device)
-        with torch.no_grad():
-            plain = new._replace(states=new.states.detach())
-            losses, gradients = zip(
-                *(
-                    self._slice(
-                        plain.of(rows),
-                        old.of(rows) if old and on_kl else None,
-                        targets[rows] if on_labels else None,
-                        weights,
-                    )
-                    for rows in new.slices()
-                ),
-                strict=True,
-            )
+        plain = new._replace(states=new.states.detach())
+        generator = torch.Generator().manual_seed(seed)
+
+        @torch.no_grad()
+        def of_slice(rows: slice) -> tuple[Tensor, Tensor]:
+            made, wanted = plain.of(rows), old.of(rows) if old and on_kl else None
+            size = max(LEAST_WORDS, WORDS_FOR_EACH_ROW * len(made.states))
+            if wanted and not on_labels and _LEAST_SAVING * size <= len(new.weight):
+                made, wanted = _on_likely_words(made, wanted, size, generator)
+            return self._slice(made, wanted, targets[rows] if on_labels else None, weights)
+
+        losses, gradients = zip(*map(of_slice, new.slices()), strict=True)
         # Its value is zero, and its gradient is the loss's.
         carrier = ((new.states - plain.states) * torch.cat(gradients)).sum()
         return torch.stack(losses).sum() + carrier
