@@ -1,6 +1,6 @@
 """Replace the GELU/ReLU MLPs of a Hugging Face model with parameter-matched SwiGLU blocks."""
 
-from ffn_surgery.api import convert, evaluate, export, inspect, recover
+from ffn_surgery.api import convert, evaluate, export, inspect, recover, run
 from ffn_surgery.errors import Stopped, SurgeryError
 from ffn_surgery.version import __version__
 
@@ -13,4 +13,5 @@ __all__ = [
     "export",
     "inspect",
     "recover",
+    "run",
 ]

@@ -64,3 +64,11 @@ def evaluate(converted: PathLike, **options: Any) -> Evaluation:
 def export(converted: PathLike, out: PathLike, **options: Any) -> Report:
     """Write a converted model to `out`, in another `dtype` or `max_shard_size`."""
     return _call("export", converted=converted, out=out, **options)
+
+
+def run(config: PathLike | None = None, **options: Any) -> Report | Evaluation:
+    """Convert, recover, evaluate and export, skipping what is finished.
+
+    If the evaluation misses a limit, nothing is exported and that evaluation is returned.
+    """
+    return _call("run", config=config, **options)

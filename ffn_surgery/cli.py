@@ -52,7 +52,7 @@ def _quieten_libraries() -> None:
 
 
 def _print(result: Any, as_json: bool) -> None:
-    from ffn_surgery.report.tables import show
+    from ffn_surgery.report.terminal import show
 
     if as_json:
         print(result.model_dump_json(indent=2))
@@ -79,12 +79,12 @@ def _parser() -> argparse.ArgumentParser:
 def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> None:
     """Values stay strings here, and None if not given: the options class parses and defaults."""
     fields = options.model_fields
-    for name in _POSITIONAL_ORDER:
-        if name in fields:
-            parser.add_argument(name, metavar=name.upper(), help=fields[name].description)
+    positionals = [n for n in _POSITIONAL_ORDER if n in fields and options.takes_positionals]
+    for name in positionals:
+        parser.add_argument(name, metavar=name.upper(), help=fields[name].description)
     for name, field in fields.items():
-        if name not in _POSITIONAL_ORDER:
-            unset = field.default in (None, "", (), {})
+        if name not in positionals:
+            unset = field.is_required() or field.default in (None, "", (), {})
             default = "" if unset else f" (default: {field.default})"
             action: Any = "append" if isinstance(field.default, tuple | dict) else "store"
             parser.add_argument(

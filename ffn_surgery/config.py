@@ -5,7 +5,15 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+)
 
 from ffn_surgery.errors import SurgeryError, explained, unknown
 
@@ -27,7 +35,7 @@ def _as_number(value: object) -> object:
 
 
 def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | os.PathLike) else value
 
 
 def _as_limits(value: object) -> object:
@@ -37,7 +45,7 @@ def _as_limits(value: object) -> object:
     return {name.strip(): limit for name, _, limit in (str(item).partition("=") for item in items)}
 
 
-Patterns = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Texts = Annotated[tuple[Annotated[str, BeforeValidator(_as_text)], ...], BeforeValidator(_as_list)]
 Limits = Annotated[dict[str, float], BeforeValidator(_as_limits)]
 Count = Annotated[int, BeforeValidator(_as_number)]
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
@@ -49,6 +57,8 @@ class Options(BaseModel):
     """What every command takes. Fields without a default are positional on the command line."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    takes_positionals: ClassVar[bool] = True
 
     revision: str | None = Field(None, description="branch, tag or commit of a hub model")
     trust_remote_code: bool = Field(False, description="let the model's own code run")
@@ -110,16 +120,21 @@ class DataOptions(Options):
 
 class FitOptions(DataOptions):
     held_out_tokens: Count = Field(8192, ge=64, description="further tokens, kept for measuring")
+    sample: Texts = Field(
+        (),
+        description="a text, image or clip whose outputs the report shows and so makes public; "
+        "`||` parts a pair; may be repeated",
+    )
 
 
 class InspectOptions(FitOptions):
     """Print the plan of `convert` and its cost, without loading the weights."""
 
     model: Location = Field(description="a hub name or a folder")
-    include: Patterns = Field(
+    include: Texts = Field(
         (), description="convert only the MLPs whose path has this pattern in it; may be repeated"
     )
-    exclude: Patterns = Field((), description="leave these MLPs as they are; may be repeated")
+    exclude: Texts = Field((), description="leave these MLPs as they are; may be repeated")
     format: Literal["auto", "custom", "native", "stablelm"] = Field(
         "auto",
         description="`native` needs no custom code to load, `custom` keeps the model's classes, "
@@ -147,6 +162,11 @@ class ConvertOptions(InspectOptions):
     """Replace each MLP with a SwiGLU block distilled from it."""
 
     out: Out
+    base_model: str | None = Field(
+        None,
+        pattern=r"^\w[\w.-]*/\w[\w.-]*$",
+        description="for the model card: the hub name, OWNER/NAME, of an original that is a folder",
+    )
 
 
 class ComparisonOptions(DataOptions):
@@ -218,6 +238,41 @@ class ExportOptions(Options):
     max_shard_size: str = Field(
         SHARD_SIZE, pattern=r"(?i)^\d+(\.\d+)?[KMG]B$", description="such as 500MB or 2GB"
     )
+    evaluation: Location | None = Field(
+        None, description="a file of what `evaluate --json` printed for it, to show in its reports"
+    )
+    push_to_hub: str | None = Field(None, description="also upload it to this repository")
+    public: bool = Field(False, description="let that repository be public")
+
+
+class RunOptions(Options):
+    """Convert, recover, evaluate and export in turn, skipping what is finished."""
+
+    takes_positionals: ClassVar[bool] = False
+
+    model: Location = Field(description="a hub name or a folder; a config's `model`")
+    out: Out
+    data: Location | None = Field(None, description="what to convert and recover on")
+    device: str | None = DataOptions.model_fields["device"]  # type: ignore[assignment]
+    _steps: dict[str, Any] = PrivateAttr()
+
+    @property
+    def steps(self) -> dict[str, Any]:
+        """Each command's options, in order. Their `converted` and `out` are still to be set."""
+        return self._steps
+
+    @classmethod
+    def resolve(cls, config: PathLike | None = None, **given: Any) -> Self:
+        run = super().resolve(config, **given)
+        given |= {"model": run.model, "converted": run.out, "out": run.out}
+        run._steps = {}
+        for command in ("convert", "recover", "evaluate", "export"):
+            options = COMMANDS[command]
+            own = {name: value for name, value in given.items() if name in options.model_fields}
+            if command == "evaluate" and config and "data" in _read_config(config, options):
+                own.pop("data", None)
+            run._steps[command] = options.resolve(config, **own)
+        return run
 
 
 COMMANDS: dict[str, type[Options]] = {
@@ -226,6 +281,7 @@ COMMANDS: dict[str, type[Options]] = {
     "recover": RecoverOptions,
     "evaluate": EvaluateOptions,
     "export": ExportOptions,
+    "run": RunOptions,
 }
 
 

@@ -45,3 +45,16 @@ def run(model: nn.Module, inputs: Mapping[str, Any], seed: int = 0) -> Any:
 def generate(model: Any, *args: Any, **settings: Any) -> Tensor:
     """In this process alone. By default a model under FSDP would wait for the others."""
     return model.generate(*args, synced_gpus=False, **settings)
+
+
+def greedy(model: Any, inputs: Mapping[str, Tensor], tokens: int, **settings: Any) -> Tensor:
+    """Whatever way of decoding the model was saved with."""
+    placed = {name: value.to(model.device) for name, value in inputs.items()}
+    plainly = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+    return generate(model, **placed, **plainly, max_new_tokens=tokens, **settings)
+
+
+def continuation(model: Any, inputs: Mapping[str, Tensor], tokenizer: Any, tokens: int) -> str:
+    """What a decoder writes after one prompt."""
+    written = greedy(model, inputs, tokens)[0, inputs["input_ids"].shape[1] :]
+    return str(tokenizer.decode(written, skip_special_tokens=True))

@@ -19,12 +19,14 @@ from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import DataOptions
 from ffn_surgery.journal import Journal
 from ffn_surgery.report.metrics import METRICS
-from ffn_surgery.report.tables import show
+from ffn_surgery.report.terminal import show
 from ffn_surgery.scratch import IN_MEMORY
 from ffn_surgery.surgery.distil import distil
 from ffn_surgery.surgery.sensitivity import sensitivities
 from ffn_surgery.tasks.batch import Demand
 from ffn_surgery.team import SOLO
+
+WRITE_OF_MEDIA = "captions", "speech", "ctc"
 
 
 def prepared(name, folder, **changes):
@@ -39,7 +41,8 @@ def prepared(name, folder, **changes):
 def test_convert_recover_and_evaluate(name, tmp_path, out, capsys):
     source, options = kinds.checkpoint(name, tmp_path)
     options |= {"batch_tokens": 256}
-    report = ffn_surgery.convert(source, out, **options, **QUICK)
+    shown = {"sample": min(options["data"].glob("0.*"))} if name in WRITE_OF_MEDIA else {}
+    report = ffn_surgery.convert(source, out, **options, **shown, **QUICK)
     assert KINDS[name].task in report.plan.task
     loss, converted = next(iter(report.stages[0].after.items()))
     assert 0 < converted < 0.05
@@ -55,6 +58,11 @@ def test_convert_recover_and_evaluate(name, tmp_path, out, capsys):
     stage = recovered.stages[-1]
     assert stage.before[loss] == pytest.approx(converted, rel=1e-2)
     assert getattr(stage.curve[-1], loss) != stage.before[loss]
+    # With no --sample, a transcript or a caption would give the data away.
+    counts = (1, 0) if shown else (0, 0) if name == "random masks" else (3, 3)
+    assert tuple(len(each.samples) for each in recovered.stages) == counts
+    for first, second in zip(*(each.samples for each in recovered.stages), strict=False):
+        assert (first.input, first.original) == (second.input, second.original)
 
     result = ffn_surgery.evaluate(tmp_path / "recovered", **options, tokens=700)
     for metric in KINDS[name].metrics.split():

@@ -38,18 +38,24 @@ class Output:
                     f"OUT ({out}) is, or is inside, the source model, which is never changed.",
                     "Give a new folder outside it as OUT.",
                 )
-            if folder.name and source.is_relative_to(_work_folder(folder)):
+            is_a_step = folder.name and source.parent == cls(folder).steps
+            if folder.name and source.is_relative_to(_work_folder(folder)) and not is_a_step:
                 raise SurgeryError(f"The source model is inside {out}.work.", _ANOTHER)
         if folder.is_file():
             raise SurgeryError(f"OUT ({out}) is a file.", _ANOTHER)
-        if folder.is_dir() and any(folder.iterdir()):
-            raise SurgeryError(f"OUT ({out}) already holds files; nothing was changed.", _ANOTHER)
+        cls(folder)._require_empty()
         if os.path.ismount(folder) or folder == Path.cwd():
             raise SurgeryError(
                 f"OUT ({out}) is a mount point or the current folder, which cannot be replaced.",
                 f"Give a folder inside it, such as {Path(out) / 'model'}.",
             )
         return cls(folder)
+
+    def _require_empty(self) -> None:
+        if self.folder.is_dir() and any(self.folder.iterdir()):
+            raise SurgeryError(
+                f"OUT ({self.folder}) already holds files; nothing was changed.", _ANOTHER
+            )
 
     @property
     def work(self) -> Path:
@@ -64,40 +70,32 @@ class Output:
         return self.work / "finished_steps"
 
     @property
+    def steps(self) -> Path:
+        """Where `run` keeps what leads to OUT."""
+        return self.work / "steps"
+
+    @property
     def checkpoints(self) -> Path:
         return self.work / CHECKPOINTS
 
     @contextmanager
     def claimed(self, team: Team = SOLO) -> Iterator[None]:
-        """Hold OUT against other runs. An OUT.work that ends up empty is removed."""
+        """Hold OUT against other runs."""
         with ExitStack() as stack:
-            team.first(lambda: stack.enter_context(self._locked()))
+            team.first(lambda: stack.enter_context(locked(self.work, self.folder)))
+            # Another run may have finished since it was checked.
+            team.first(self._require_empty)
             if not all(team.each((self.work / _LOCK).exists)):
                 raise SurgeryError(
                     f"Not every process sees {self.work}.",
                     "Give an OUT on a file system that all the machines share.",
                 )
-            yield
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = FileLock(self.work / _LOCK)
-        with explained(f"Cannot write to {self.work}", "Give an OUT in a folder that you own."):
-            self.work.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                raise SurgeryError(
-                    f"Another run is writing {self.folder}.", "Wait for it, or give another OUT."
-                ) from None
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                Path(lock.lock_file).unlink()
-            lock.release()
-            with suppress(OSError):
-                self.work.rmdir()
+                yield
+            except KeyboardInterrupt:
+                # It would look like a model, and may not have been checked.
+                shutil.rmtree(self.staging, ignore_errors=True)
+                raise
 
     def require_space(self, size: int) -> None:
         if (free := shutil.disk_usage(self.work).free) < size:
@@ -117,6 +115,28 @@ class Output:
             if self.folder.is_dir():
                 self.folder.rmdir()
             self.staging.rename(self.folder)
+
+
+@contextmanager
+def locked(work: Path, out: Path) -> Iterator[None]:
+    """Hold a folder of work on `out`. One that ends up empty is removed."""
+    lock = FileLock(work / _LOCK)
+    with explained(f"Cannot write to {work}", "Give an OUT in a folder that you own."):
+        work.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise SurgeryError(
+                f"Another run is writing {out}.", "Wait for it, or give another OUT."
+            ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+        with suppress(OSError):
+            work.rmdir()
 
 
 def remembered_original(converted: Source) -> Path | None:

@@ -1,4 +1,4 @@
-"""Write a converted model, check what was written, and publish it."""
+"""Write a converted model and its reports where OUT is staged, and check what was written."""
 
 import json
 import shutil
@@ -19,7 +19,9 @@ from ffn_surgery.config import SHARD_SIZE
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.precision import round_to
 from ffn_surgery.progress import log
-from ffn_surgery.report.schema import Report
+from ffn_surgery.report.card import CARD_NAME, card
+from ffn_surgery.report.page import PAGE_NAME, page
+from ffn_surgery.report.schema import REPORT_NAME, Report
 from ffn_surgery.scratch import IN_MEMORY, Scratch
 from ffn_surgery.surgery.site import CUSTOM, Plan
 from ffn_surgery.surgery.verify import probe_outputs
@@ -34,7 +36,6 @@ def save(
     report: Report,
     dtype: torch.dtype,
     output: Output,
-    local_original: Path | None,
     shard_size: str = SHARD_SIZE,
     scratch: Scratch = IN_MEMORY,
 ) -> None:
@@ -50,16 +51,25 @@ def save(
 
     plan = None if report.is_control else report.plan
     shutil.rmtree(output.staging, ignore_errors=True)
+    output.require_space(report.plan.parameters_after * dtype.itemsize)
     with explained(f"Cannot write {output.staging}", "Check the free space on that disk."):
         # A shard is in memory while it is written.
         shard_size = _SMALL_SHARD if scratch.holds_weights else shard_size
         _write(model, loader, plan, output.staging, shard_size)
-        report.write(output.staging)
+        _write_reports(report, output.staging)
+    # safetensors writes through a temporary file, which only its owner may read.
+    for path in output.staging.rglob("*.safetensors"):
+        shutil.copymode(output.staging / REPORT_NAME, path)
     auto = loader.classes.autos[0] if _has_code(loader, plan) else None
     verify_saved(model, output.staging, auto, loader.probe.inputs, expected, scratch)
     if auto:
         verify_spare(loader.spare_weights, output.staging)
-    output.publish(local_original)
+
+
+def _write_reports(report: Report, folder: Path) -> None:
+    report.write(folder / REPORT_NAME)
+    (folder / CARD_NAME).write_text(card(report), encoding="utf-8")
+    (folder / PAGE_NAME).write_text(page(report), encoding="utf-8")
 
 
 def _has_code(loader: Loader, plan: Plan | None) -> bool:

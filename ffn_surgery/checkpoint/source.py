@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from huggingface_hub import ModelCard
 from safetensors import safe_open
 from transformers.utils import cached_file
 
@@ -16,6 +17,7 @@ from ffn_surgery.errors import SurgeryError, explained
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _LICENCE_FILES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"
+_INHERITED = "license", "license_name", "license_link", "language", "pipeline_tag"
 _UNQUANTISED = "Convert the full-precision checkpoint that it was made from, then quantise that."
 
 
@@ -112,6 +114,19 @@ class Source:
     @cached_property
     def licence_files(self) -> list[Path]:
         return list(filter(None, map(self.file, _LICENCE_FILES)))
+
+    @cached_property
+    def card(self) -> dict[str, str | list[str]]:
+        """What a model made from this one inherits of its model card."""
+        if (path := self.file("README.md")) is None:
+            return {}
+        with explained(f"The header of the model card {path} is damaged", "Mend or remove it."):
+            header = ModelCard(path.read_text("utf-8-sig", "replace"), True).data.to_dict()
+        return {
+            key: [*map(str, value)] if isinstance(value, list) else str(value)
+            for key in _INHERITED
+            if (value := header.get(key))
+        }
 
     def _shard(self, name: str) -> Path:
         if name.endswith(".safetensors") and (path := self.file(name)):

@@ -17,6 +17,7 @@ from ffn_surgery.memory import available_memory
 from ffn_surgery.precision import choose_device
 from ffn_surgery.products import fast_products
 from ffn_surgery.progress import log
+from ffn_surgery.report.samples import outputs, side_by_side
 from ffn_surgery.report.schema import Origin, Report, Stage, provenance
 from ffn_surgery.scratch import Scratch
 from ffn_surgery.surgery.distil import distil
@@ -32,7 +33,7 @@ from ffn_surgery.training.launch import joined, launched_processes, processes_he
 from ffn_surgery.version import __version__
 
 # A run resumes even if these changed. The weights and the data count by their content.
-_MAY_DIFFER = {"model", "revision", "out", "data", "memory", "device"}
+_MAY_DIFFER = {"model", "revision", "out", "data", "memory", "device", "sample", "base_model"}
 
 
 def run(options: ConvertOptions) -> Report:
@@ -68,6 +69,8 @@ def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Repor
             name=None if source.folder else source.name,
             revision=source.revision,
             weights_sha256=weights_sha256(original),
+            auto_class=loader.classes.autos[0],
+            card=source.card,
         )
         log(f"Converting {len(plan.sites)} MLPs of {source.name} on {device}")
         if plan.skipped:
@@ -89,6 +92,9 @@ def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Repor
             held_out_tokens=count_tokens(corpus.held_out),
             after=compare(task, model, original, corpus.held_out, team),
             blocks=tuple(fits),
+            samples=side_by_side(
+                corpus.samples, *(outputs(task, each, corpus.samples) for each in (original, model))
+            ),
             seconds=time.monotonic() - started,
             **corpus.account(),
             **provenance(options),
@@ -96,7 +102,8 @@ def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Repor
         return model, Report(origin=origin, plan=plan, stages=(stage,))
 
     def finish(model: PreTrainedModel, report: Report) -> Report:
-        save(model, loader, report, source.dtype, output, source.folder, scratch=scratch)
+        save(model, loader, report, source.dtype, output, scratch=scratch)
+        output.publish(source.folder)
         journal.discard()
         return report
 

@@ -1,6 +1,6 @@
 """`evaluate`: a converted model beside its original, or any other model alone."""
 
-from ffn_surgery.checkpoint.load import Loader
+from ffn_surgery.checkpoint.load import Loader, weights_sha256
 from ffn_surgery.checkpoint.record import Converted
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import EvaluateOptions
@@ -8,7 +8,7 @@ from ffn_surgery.errors import SurgeryError
 from ffn_surgery.precision import choose_device
 from ffn_surgery.progress import progress
 from ffn_surgery.report import limits
-from ffn_surgery.report.schema import Evaluation
+from ffn_surgery.report.schema import Evaluation, provenance
 from ffn_surgery.tasks.batch import TEST_SET, count_tokens
 from ffn_surgery.tasks.compare import measure
 from ffn_surgery.team import SOLO
@@ -48,5 +48,7 @@ def run(options: EvaluateOptions) -> Evaluation:
         metrics=metrics,
         intervals={name: span for name, each in statistics.items() if (span := each.interval())},
         missed=limits.missed(metrics, options),
+        weights_sha256=weights_sha256(model),
         **corpus.account(),
+        **provenance(options),
     )

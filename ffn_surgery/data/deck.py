@@ -114,12 +114,12 @@ class Deck(Generic[Item]):
         self._salt, self._is_local = f"{deal.purpose} {options.seed}", is_local(options.data or "")
         self._latest: list[_Stretch] = []
 
-        def begin() -> tuple[list[Item], int, int]:
+        def begin() -> tuple[list[Item], int, Fingerprint]:
             reserve: Sample[Item] = Sample("held out", deal.held_out_tokens * CHARACTERS_PER_TOKEN)
             first = self._read(0, Fingerprint(), reserve)
-            return list(reserve), first.end, first.read.items
+            return list(reserve), first.end, first.read
 
-        self.reserve, self.first_stretch, self.first_seen = deal.team.first(begin)
+        self.reserve, self.first_stretch, self.first_read = deal.team.first(begin)
 
     def items(self, start: int, most: int) -> list[Item]:
         """Fewer only where the deck ends. Places may be skipped, but hardly gone back to."""

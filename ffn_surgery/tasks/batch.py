@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ from ffn_surgery.journal import Journal
 from ffn_surgery.progress import log
 from ffn_surgery.scratch import IN_MEMORY, Scratch
 from ffn_surgery.team import SOLO, Team
+
+if TYPE_CHECKING:
+    from ffn_surgery.tasks.samples import Sample
 
 NO_TARGET = -100
 
@@ -88,11 +91,13 @@ class Corpus:
     deck: Deck[Any] | None = None
     taken: int = 0
     later: Callable[[int, int, int], "Corpus"] | None = None
+    samples: Sequence["Sample"] = ()
 
     def account(self) -> dict[str, Any]:
         """The fields that a report gives its data."""
         return {
             "data": self.source,
+            "fingerprint": str(self.deck.first_read) if self.deck else None,
             "skipped_rows": dict(self.skipped_rows),
             "truncated_rows": self.truncated_rows,
         }

@@ -1,5 +1,6 @@
 """Decoder-only models that write text about an image or a clip."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from ffn_surgery.data.columns import Columns, text_of
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import explained
-from ffn_surgery.forward import generate
+from ffn_surgery.forward import continuation
 from ffn_surgery.progress import progress
 from ffn_surgery.tasks.batch import NO_TARGET
 from ffn_surgery.tasks.examples import Example
@@ -41,16 +42,18 @@ class Captioning(RowTask, TokenTask):
             reply = self.tokenizer.decode(ids[: self.length // 2])
         return [replace(self._example(media, reply), truncated=cut or too_long)]
 
+    def for_samples(self, layout: Layout) -> Layout:
+        return Layout(media=layout.media)
+
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        return [
+            continuation(model, each.inputs, self.tokenizer, _REPLY_TOKENS) for each in examples
+        ]
+
     def complete(self, examples: list[Example], model: Any, team: Team) -> list[Example]:
         def reply(example: Example) -> str:
-            inputs = {name: value.to(model.device) for name, value in example.inputs.items()}
-            ids = generate(
-                model, **inputs, do_sample=False, num_beams=1, max_new_tokens=_REPLY_TOKENS
-            )[0]
             advance(1)
-            return str(
-                self.tokenizer.decode(ids[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-            )
+            return self.describe(model, [example])[0]
 
         if not (silent := [example for example in examples if example.unanswered]):
             return examples

@@ -1,7 +1,8 @@
 """Causal language models: batches are token windows, and the loss is the next token's KL."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -10,15 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ffn_surgery.config import FitOptions
 from ffn_surgery.data.documents import benchmark_text, documents
 from ffn_surgery.data.sample import CHARACTERS_PER_TOKEN
 from ffn_surgery.data.sources import no_text, public_name
 from ffn_surgery.data.tokens import TokenReader, distinct_contexts
 from ffn_surgery.data.windows import benchmark_windows, shuffled, windows
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.forward import continuation
 from ffn_surgery.progress import log
 from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
+from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.losses import NEXT_TOKEN_KL
+from ffn_surgery.tasks.samples import OPENINGS, Sample
 from ffn_surgery.tasks.sampling import sample_tokens
 from ffn_surgery.tasks.task import Prepare, TokenTask
 from ffn_surgery.team import Team
@@ -27,6 +32,7 @@ from ffn_surgery.team import Team
 _SAMPLED_TEST_TOKENS = 32_768
 # Short windows buy variety, which a long run has anyway.
 _SHORT_WINDOWS_UP_TO = 10_000_000
+_SAMPLE_TOKENS = 16
 
 
 def window_batch(ids: Tensor, mask: Tensor, seed: int = 0) -> Batch:
@@ -44,13 +50,32 @@ class CausalLM(TokenTask):
 
     def read(self, demand: Demand) -> Prepare:
         length = self.max_length(self.config.get_text_config())
+        samples = self._samples()
         corpus = self._from_data(demand, length) if self.options.data else None
 
         def prepare(model: Any, team: Team) -> Corpus:
             self._check(model, length)
-            return corpus or self._sampled(model, demand, length, team)
+            return replace(corpus or self._sampled(model, demand, length, team), samples=samples)
 
         return prepare
+
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        return [
+            continuation(model, each.inputs, self.tokenizer, _SAMPLE_TOKENS) for each in examples
+        ]
+
+    def _samples(self) -> list[Sample]:
+        def sample(text: str) -> Sample:
+            if not (ids := self._ids([text])[0]):
+                raise SurgeryError("A --sample is empty.", "Give it some text to continue.")
+            fed = self.checked_ids(torch.tensor([self._opening() + ids]))
+            return Sample(
+                text,
+                Example({"input_ids": fed, "attention_mask": torch.ones_like(fed)}, fed.numel()),
+            )
+
+        options = self.options
+        return [*map(sample, options.sample or OPENINGS)] if isinstance(options, FitOptions) else []
 
     @torch.no_grad()
     def _check(self, model: Any, length: int) -> None:

@@ -21,6 +21,13 @@ from ffn_surgery.tasks.task import labelled
 
 class _Whole(RowTask):
     pair_names = PAIR_NAMES
+    hides_input = True
+
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        return [self.in_words(self.predict(model, self.alone(each))[0]) for each in examples]
+
+    def in_words(self, scores: Tensor) -> str:
+        return ", ".join(f"{score:.3f}" for score in scores)
 
     def batch_tokens(self) -> int:
         # A decoder's classification head takes one text at a time unless it has a padding token.
@@ -38,6 +45,12 @@ class Classification(_Whole):
 
     def predict(self, model: nn.Module, batch: Batch) -> Tensor:
         return batch.run(model).logits.float().log_softmax(-1)
+
+    def in_words(self, scores: Tensor) -> str:
+        top, names = scores.topk(2), self.config.id2label
+        return "; ".join(
+            f"{names[int(at)]} ({score.exp():.1%})" for score, at in zip(*top, strict=True)
+        )
 
     def label(self, example: Example) -> Any:
         return class_index(example.reference, self.config)
@@ -81,6 +94,9 @@ class MultiLabel(Classification):
     def predict(self, model: nn.Module, batch: Batch) -> Tensor:
         logits = batch.run(model).logits.float()
         return functional.logsigmoid(torch.stack([-logits, logits], -1))
+
+    def in_words(self, scores: Tensor) -> str:
+        return super().in_words(scores[:, 1])
 
     def label(self, example: Example) -> Any:
         values = example.reference

@@ -35,6 +35,21 @@ class _Vectors(RowTask):
 
     pair_names = PAIR_NAMES
     target_names = "score", "similarity", "label"
+    hides_input = True
+
+    def for_samples(self, layout: Layout) -> Layout:
+        return replace(layout, texts=layout.texts[:1], target=None)
+
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        batches = map(self.alone, examples)
+        vectors = [self.answers(model, each, self.predict(model, each))[0] for each in batches]
+        closeness = similarities(vectors, vectors)
+        np.fill_diagonal(closeness, -np.inf)
+        return [
+            f"closest to {row.argmax() + 1}, cosine {row.max():.3f}"
+            for row in closeness
+            if len(row) > 1
+        ]
 
     def encode(self, row: Row, layout: Layout) -> list[Example]:
         if len(layout.texts) < 2:
@@ -117,6 +132,11 @@ class DualEncoder(RowTask):
     name = "image-text or audio-text matching"
     loss = COSINE
     target_names = ()
+    hides_input = True
+
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        pairs = (self.predict(model, self.alone(example)) for example in examples)
+        return [f"cosine {partner @ text:.3f}" for partner, text in pairs]
 
     def predict(self, model: nn.Module, batch: Batch) -> Tensor:
         output = batch.run(model)

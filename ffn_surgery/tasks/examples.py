@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.data.windows import padded
-from ffn_surgery.scratch import Shelf
+from ffn_surgery.scratch import IN_MEMORY, Shelf
 from ffn_surgery.tasks.batch import Batch
 
 DECODER_IDS = "decoder_input_ids"
@@ -83,14 +83,16 @@ def batches(
     """In random order. `constants` are passed to the model with every batch."""
     groups = [[examples[index] for index in group] for group in alike(examples, tokens)]
     random.Random(seed).shuffle(groups)
-    return [_batch(group, constants, index, shelf) for index, group in enumerate(groups)]
+    return [batch_of(group, constants, index, shelf) for index, group in enumerate(groups)]
 
 
-def _batch(group: Sequence[Example], constants: dict[str, Any], seed: int, shelf: Shelf) -> Batch:
+def batch_of(
+    group: Sequence[Example], constants: dict[str, Any], seed: int = 0, shelf: Shelf | None = None
+) -> Batch:
     masks = [example.mask for example in group if example.mask is not None]
     targets = [example.targets for example in group if example.targets is not None]
     return Batch(
-        shelved(joined_inputs(group), shelf) | constants,
+        shelved(joined_inputs(group), shelf or IN_MEMORY.shelf()) | constants,
         examples=len(group),
         tokens=sum(example.tokens for example in group),
         padded=len(set(map(len, masks))) > 1,

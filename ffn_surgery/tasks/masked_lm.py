@@ -1,7 +1,9 @@
 """Masked language models: the loss is the KL at hidden tokens."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -9,6 +11,7 @@ from ffn_surgery.data.documents import EMPTY
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.tasks.batch import Batch
 from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.layout import PAIR_NAMES, Layout
 from ffn_surgery.tasks.row_task import RowTask
@@ -39,3 +42,16 @@ class MaskedLM(RowTask, TokenTask):
         mask[plain[order[: max(1, round(_HIDDEN_SHARE * len(plain)))]]] = True
         inputs = example.inputs | {"input_ids": ids.masked_fill(mask, mask_token)[None]}
         return [replace(example, inputs=inputs, mask=mask, targets=ids)]
+
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        def guesses(batch: Batch) -> str:
+            chances, words = self.predict(model, batch).exp().max(-1)
+            true, guessed = (
+                self.tokenizer.batch_decode(ids[:, None]) for ids in (batch.wanted_tokens, words)
+            )
+            rows = zip(true, guessed, chances, strict=True)
+            return "; ".join(
+                f"{hidden.strip()} → {guess.strip()} ({p:.0%})" for hidden, guess, p in rows
+            )
+
+        return [guesses(self.alone(example)) for example in examples]

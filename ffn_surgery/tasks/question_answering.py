@@ -47,6 +47,12 @@ class QuestionAnswering(RowTask):
         ends = torch.stack([output.start_logits, output.end_logits], 1)
         return ends.flatten(0, 1).float().log_softmax(-1)
 
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        return [
+            _best_span(self.predict(model, self.alone(each)).cpu(), each, False)
+            for each in examples
+        ]
+
     def label(self, example: Example) -> Any:
         if example.encoding is None:
             return None

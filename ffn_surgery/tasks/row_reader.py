@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ffn_surgery.config import FitOptions
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.selection import Drawn, select_rows
 from ffn_surgery.data.sources import Table, open_table, public_name
@@ -21,6 +22,7 @@ from ffn_surgery.tasks.drawing import CANNOT_ENCODE, Drawing
 from ffn_surgery.tasks.examples import Example, batches, shelved
 from ffn_surgery.tasks.layout import find_layout
 from ffn_surgery.tasks.long_rows import long_clips, long_texts
+from ffn_surgery.tasks.samples import Sample, row_samples, unnamed
 from ffn_surgery.tasks.task import TokenTask
 from ffn_surgery.team import Team
 
@@ -45,6 +47,9 @@ class RowReader:
         )
         if demand.labelled and task.target_names and not layout.target:
             raise SurgeryError("The data has no column of labels.", "Give --target-column.")
+        self.samples: list[Sample] = []
+        if isinstance(self.options, FitOptions):
+            self.samples = row_samples(self.options.sample, task.for_samples(layout), task.encode)
         deal, self.drawing = demand.deal(self.options.tokens), Drawing(self._encoded)
         self.deck = select_rows(
             self._rows(), layout.inputs, layout.target, self.options, deal, self._least_tokens()
@@ -63,8 +68,12 @@ class RowReader:
             self.train = self._with_long_rows(self.train, pool, deal.tokens)
         self._require_enough()
         self.train, self.held_out = self._with_labels(self.train), self._with_labels(self.held_out)
-        if demand.is_test and (used := len(self.drawing.used)) < self.deck.first_seen:
-            log(f"Measuring on {used:,} of {self.deck.first_seen:,} rows; --tokens sets that.")
+        if demand.is_test and (used := len(self.drawing.used)) < (
+            seen := self.deck.first_read.items
+        ):
+            log(f"Measuring on {used:,} of {seen:,} rows; --tokens sets that.")
+        if task.hides_input and not self.samples:
+            self.samples = unnamed(self.held_out)
 
     def corpus(self, model: Any, team: Team) -> Corpus:
         fits_blocks = not (self.demand.is_test or self.demand.round_tokens)
@@ -77,7 +86,9 @@ class RowReader:
         self.train = self.held_out = []
         counts = self.drawing.skipped, self.drawing.truncated
         later = partial(self._later, model, team)
-        return Corpus(train, held_out, self._source, *counts, self.deck, self.taken, later)
+        return Corpus(
+            train, held_out, self._source, *counts, self.deck, self.taken, later, self.samples
+        )
 
     def _later(self, model: Any, team: Team, round_: int, start: int, tokens: int) -> Corpus:
         drawing = Drawing(self._encoded, used=set(self._reserved))
@@ -186,7 +197,7 @@ class RowReader:
             with explained("The original cannot write targets", "Give --target-column."):
                 examples = task.complete(examples, model, team)
             examples = task.for_fitting(examples) if for_fitting else examples
-        constants = {k: v for k, v in self.probe.inputs.items() if not torch.is_tensor(v)}
+        constants = self.probe.constants
         return batches(examples, task.batch_tokens(), constants, self.options.seed, self.shelf)
 
     def _require_enough(self) -> None:

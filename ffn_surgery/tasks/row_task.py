@@ -1,6 +1,7 @@
 """The tasks whose examples are rows: all but causal language modelling."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -28,6 +29,8 @@ class RowTask(Task):
     gains_by_variety: ClassVar[bool] = False
     # The share of such a fit's tokens that is rows run together in twos.
     twos_share: ClassVar[float] = 0.0
+    # Whether what `describe` says of a row of the data could be published. A transcript could not.
+    hides_input: ClassVar[bool] = False
 
     @cached_property
     def media(self) -> list[str]:
@@ -79,6 +82,9 @@ class RowTask(Task):
                 self.subject.probe, values, reference=row.get(layout.target or ""), **details
             )
         ]
+
+    def for_samples(self, layout: Layout) -> Layout:
+        return replace(layout, target=None)
 
     def prefix(self) -> str:
         return self.options.prefix

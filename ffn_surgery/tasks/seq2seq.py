@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.forward import generate
+from ffn_surgery.forward import greedy
 from ffn_surgery.progress import progress
 from ffn_surgery.tasks.batch import Batch
 from ffn_surgery.tasks.examples import DECODER_IDS, Example, alike, joined_inputs
@@ -162,11 +162,7 @@ class Seq2Seq(RowTask, TokenTask):
 
     def write(self, model: Any, inputs: dict[str, Any], **settings: Any) -> list[str]:
         """Greedy decoding."""
-        source = {
-            k: v.to(model.device)
-            for k, v in inputs.items()
-            if torch.is_tensor(v) and k != DECODER_IDS
-        }
+        source = {k: v for k, v in inputs.items() if torch.is_tensor(v) and k != DECODER_IDS}
         longest = min(_LONGEST_WRITTEN, self.target_length - 5)
         if not self.media:
             longest = min(longest, 2 * source["input_ids"].shape[1] + 16)
@@ -177,16 +173,11 @@ class Seq2Seq(RowTask, TokenTask):
             settings |= (
                 {"forced_bos_token_id": first} if leads else {"decoder_start_token_id": rest[-1]}
             )
-        ids = generate(
-            model,
-            **source,
-            do_sample=False,
-            num_beams=1,
-            num_return_sequences=1,
-            max_new_tokens=longest,
-            **settings,
-        )
+        ids = greedy(model, source, longest, **settings)
         return [text.strip() for text in self.tokenizer.batch_decode(ids, skip_special_tokens=True)]
+
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        return [self.write(model, example.inputs)[0] for example in examples]
 
     def label(self, example: Example) -> Any:
         return example.reference

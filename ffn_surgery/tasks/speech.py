@@ -95,6 +95,10 @@ class CTC(RowTask, PositionClasses):
     name = "speech recognition with CTC"
     target_names = _TRANSCRIPT_NAMES
 
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        heard = (self.predict(model, self.alone(each)).argmax(-1).tolist() for each in examples)
+        return [self.tokenizer.decode(ids) for ids in heard]
+
     def label(self, example: Example) -> Any:
         return None if example.truncated else str(example.reference)
 

@@ -51,6 +51,21 @@ class Tagging(RowTask, PositionClasses):
             replace(example, mask=torch.ones_like(example.inputs["input_ids"][0], dtype=torch.bool))
         ]
 
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        def tagged(example: Example) -> str:
+            classes = self.predict(model, self.alone(example)).argmax(-1).tolist()
+            ids, special = example.inputs["input_ids"][0].tolist(), self.tokenizer.all_special_ids
+            tags = [
+                (i, self.config.id2label[c])
+                for i, c in zip(ids, classes, strict=True)
+                if i not in special
+            ]
+            return "; ".join(
+                f"{self.tokenizer.decode(i).strip()}: {tag}" for i, tag in tags if tag != "O"
+            )
+
+        return [] if self.media else [*map(tagged, examples)]
+
     def label(self, example: Example) -> Any:
         """The position of each word's first token, and its class."""
         words, tags = [*example.texts, None][0], example.reference

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ffn_surgery.config import DataOptions
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
+from ffn_surgery.tasks.examples import Example, batch_of
 from ffn_surgery.tasks.losses import CLASS_KL, TOKEN_KL, Labels, Loss, class_labels
 from ffn_surgery.tasks.pooling import SentenceHead
 from ffn_surgery.tasks.statistics import Statistic, Statistics, ratio
@@ -35,6 +36,11 @@ class Probe:
     accepted: frozenset[str]
     outputs: frozenset[str]
     positions_per_value: float
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The arguments that every batch is given."""
+        return {name: value for name, value in self.inputs.items() if not torch.is_tensor(value)}
 
 
 class Preprocessors(Protocol):
@@ -103,6 +109,13 @@ class Task(ABC):
     def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
         """How the two models' answers differ."""
         return {}
+
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        """The model's output for each sample, in a few words. Empty if it has none to show."""
+        return []
+
+    def alone(self, example: Example) -> Batch:
+        return batch_of([example], self.subject.probe.constants)
 
     @cached_property
     def _vocabulary_size(self) -> int | None:

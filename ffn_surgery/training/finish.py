@@ -1,17 +1,17 @@
 """Make a model of a checkpoint: the model that its run started from, with the trained weights."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+from transformers import PreTrainedModel
 
 from ffn_surgery.checkpoint.load import Loader, weights_sha256
 from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.checkpoint.save import save
-from ffn_surgery.config import SHARD_SIZE
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.memory import available_memory
-from ffn_surgery.report.schema import Report
 from ffn_surgery.scratch import Scratch
+from ffn_surgery.surgery.site import Plan
 from ffn_surgery.training.checkpoints import Checkpoint, named
 from ffn_surgery.training.replica import trained_weights
 
@@ -20,18 +20,13 @@ GIVE_BASE = "Give --base the converted model that `recover` was run on."
 _BYTES_PER_PARAMETER = 12
 
 
-def write_model(
-    loader: Loader,
-    checkpoint: Checkpoint | None,
-    report: Report,
-    dtype: torch.dtype,
-    output: Output,
-    local_original: Path | None,
-    shard_size: str = SHARD_SIZE,
-) -> None:
-    parameters = report.plan.parameters_after
-    output.require_space(parameters * dtype.itemsize)
-    scratch = Scratch(output.work, _BYTES_PER_PARAMETER * parameters > available_memory())
+@contextmanager
+def on_cpu(
+    loader: Loader, checkpoint: Checkpoint | None, plan: Plan, output: Output
+) -> Iterator[tuple[PreTrainedModel, Scratch]]:
+    """The model in float32, and the files that hold it if memory cannot."""
+    needed = _BYTES_PER_PARAMETER * plan.parameters_after
+    scratch = Scratch(output.work, needed > available_memory())
     with scratch.trimmer.running():
         model = loader.model(torch.device("cpu"), scratch)
         if checkpoint:
@@ -41,4 +36,4 @@ def write_model(
                     GIVE_BASE,
                 )
             checkpoint.read_into(named("weights", trained_weights(model)))
-        save(model, loader, report, dtype, output, local_original, shard_size, scratch)
+        yield model, scratch

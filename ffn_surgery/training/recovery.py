@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from ffn_surgery.progress import log
 from ffn_surgery.report.schema import Stage, Training, provenance
 from ffn_surgery.surgery.plan import least_tokens
 from ffn_surgery.tasks.batch import Corpus, Demand, count_tokens
+from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.tasks.task import Task
 from ffn_surgery.training.checkpoints import Checkpoint, Checkpoints
 from ffn_surgery.training.feed import Cursor, Feed
@@ -47,7 +48,8 @@ class Recovery:
     def student(self) -> Loader:
         return self.original if self.options.control else self.converted.loader
 
-    def run(self) -> State:
+    def run(self) -> tuple[State, Sequence[Sample]]:
+        """The last state, and the inputs that the report shows."""
         options, cluster, team = self.options, self.cluster, self.cluster.team
         if resumed := self.checkpoints.latest():
             require_same_recipe(resumed.state, options, cluster.precision, team.size)
@@ -71,7 +73,8 @@ class Recovery:
                 watching_for_stop(self.output.work, team) as asked_to_stop,
             ):
                 parts = trainer, feed, corpus.held_out, training, state, self.checkpoints, options
-                return Loop(*parts, note, asked_to_stop, lambda: offset + time.monotonic()).run()
+                loop = Loop(*parts, note, asked_to_stop, lambda: offset + time.monotonic())
+                return loop.run(), corpus.samples
 
     def _load(self, resumed: Checkpoint | None) -> tuple[Trainer, Corpus, Feed]:
         options, cluster, report = self.options, self.cluster, self.converted.report

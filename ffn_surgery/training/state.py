@@ -15,7 +15,7 @@ SAME_OR_AFRESH = "Give what it began with to resume, or another OUT to start afr
 _MAY_DIFFER = {
     *("converted", "revision", "original", "trust_remote_code", "data", "out", "device"),
     *("accumulation", "activation_checkpointing", "compile"),
-    *("checkpoint_minutes", "keep_checkpoints", "tracker"),
+    *("checkpoint_minutes", "keep_checkpoints", "tracker", "sample"),
 }
 
 

@@ -1,0 +1,91 @@
+"""Upload an export to the Hub, in one commit, and never in public unless that was asked for."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.utils import validate_repo_id
+
+from ffn_surgery.config import ExportOptions
+from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.progress import log
+from ffn_surgery.report.page import PAGE_NAME
+
+# An earlier upload's weights, code or settings would be loaded with the new ones.
+_STALE = ".safetensors", ".safetensors.index.json", ".py", "config.json"
+_ANOTHER = "Give --push-to-hub a new name."
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    public: bool
+
+    @classmethod
+    def checked(cls, options: ExportOptions, *sources: str | None) -> Self | None:
+        """Refuse now what could not be uploaded later. `sources` are hub names, never changed."""
+        if not (name := options.push_to_hub):
+            if options.public:
+                raise SurgeryError("--public is for an upload.", "Give --push-to-hub as well.")
+            return None
+        with explained(f"`{name}` cannot be a repository's name", "Give it as OWNER/NAME."):
+            validate_repo_id(name)
+        if not get_token():
+            raise SurgeryError("An upload needs a token.", "Run `hf auth login`, or set HF_TOKEN.")
+        with _talking(name):
+            user = HfApi().whoami()["name"]
+        repository = cls(name if "/" in name else f"{user}/{name}", options.public)
+        if repository.name.lower() in [source.lower() for source in sources if source]:
+            raise SurgeryError(f"{name} is the source model, which is never changed.", _ANOTHER)
+        repository._look()
+        return repository
+
+    def upload(self, folder: Path) -> None:
+        api, paths = HfApi(), sorted(path for path in folder.rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path for path in paths}
+        with _talking(self.name):
+            api.create_repo(self.name, private=not self.public, exist_ok=True)
+        # Again, since hours may have passed.
+        info = self._look()
+        stale = [name for name in _files(info) if name.endswith(_STALE) and name not in files]
+        with _talking(self.name):
+            api.create_commit(
+                self.name,
+                [
+                    *map(CommitOperationDelete, stale),
+                    *map(CommitOperationAdd, files, files.values()),
+                ],
+                commit_message="Upload a model made by ffn_surgery",
+                parent_commit=info.sha,
+            )
+        log(f"Uploaded to {self.name}, which is {'private' if info.private else 'public'}.")
+
+    def _look(self) -> Any:
+        """What the Hub says of it, or None if it does not exist."""
+        with _talking(self.name):
+            try:
+                info = HfApi().model_info(self.name)
+            except RepositoryNotFoundError:
+                return None
+        if not info.private and not self.public:
+            raise SurgeryError(
+                f"{self.name} is a public repository.", f"{_ANOTHER} Or give --public to publish."
+            )
+        files = _files(info)
+        if PAGE_NAME not in files and files - {".gitattributes", "README.md"}:
+            raise SurgeryError(f"{self.name} holds files that ffn_surgery did not write.", _ANOTHER)
+        return info
+
+
+def _files(info: Any) -> set[str]:
+    return {each.rfilename for each in info.siblings or ()}
+
+
+def _talking(name: str) -> AbstractContextManager[None]:
+    return explained(
+        f"Cannot upload to {name}",
+        "Check your connection, and that your token may write there. Then run this again.",
+    )

@@ -1,0 +1,59 @@
+"""`run`: convert, recover, evaluate and export in turn, skipping what is finished."""
+
+from ffn_surgery.checkpoint.hub import Repository
+from ffn_surgery.checkpoint.load import Loader
+from ffn_surgery.checkpoint.output import Output
+from ffn_surgery.checkpoint.record import Converted
+from ffn_surgery.checkpoint.source import Source
+from ffn_surgery.commands import convert, evaluate, export, recover
+from ffn_surgery.commands.steps import Steps
+from ffn_surgery.config import RunOptions
+from ffn_surgery.data.sources import is_local, open_table
+from ffn_surgery.errors import SurgeryError
+from ffn_surgery.progress import is_main_process, log
+from ffn_surgery.report import limits
+from ffn_surgery.report.schema import Evaluation, Report
+from ffn_surgery.tasks.layout import media_kinds
+
+
+def run(options: RunOptions) -> Report | Evaluation | None:
+    """The report, or the evaluation if that missed a limit. Only the first process has either."""
+    steps = Steps(options)
+    if not steps.is_finished("export"):
+        _check_later_steps(steps)
+    with steps.held():
+        return _take(steps)
+
+
+def _take(steps: Steps) -> Report | Evaluation | None:
+    for command, work in (("convert", convert.run), ("recover", recover.run)):
+        steps.take(command, work)
+    if not is_main_process():
+        return None
+    if not steps.is_finished("export"):
+        steps.take("evaluate", lambda given: evaluate.run(given).write(steps.result("evaluate")))
+        if (evaluation := Evaluation.read(steps.result("evaluate"))).missed:
+            return evaluation
+        if not steps.options["export"].evaluation:
+            log(
+                "`evaluate` had no data or split of its own, so its figures stay out of the report."
+            )
+    steps.take("export", export.run)
+    return Converted.open(steps.options["export"].out, steps.options["export"]).report
+
+
+def _check_later_steps(steps: Steps) -> None:
+    """What would otherwise be found only after hours."""
+    options = steps.options
+    first = options["convert"]
+    source = Source.locate(first.model, first.revision, first.trust_remote_code)
+    Output.checked(options["export"].out, source)
+    if options["recover"].control:
+        raise SurgeryError("`run` cannot make a control.", "Use `recover --control` for that.")
+    limits.require_known(options["evaluate"])
+    loader = Loader(source)
+    for later in (options["recover"], options["evaluate"]):
+        loader.task(later)
+        if later.data and (is_local(later.data) or is_main_process()):
+            open_table(later, media=bool(media_kinds(loader.probe)))
+    Repository.checked(options["export"], first.model)

@@ -1,0 +1,32 @@
+"""The original's and the new model's outputs on the same samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.progress import log
+from ffn_surgery.report.schema import SideBySide
+from ffn_surgery.tasks.samples import Sample
+from ffn_surgery.tasks.task import Task
+
+
+@torch.no_grad()
+def outputs(task: Task, model: Any, samples: Sequence[Sample]) -> list[str]:
+    """Not every model can write, and hours of work are not thrown away for that."""
+    try:
+        with explained("The report has no sample outputs", ""):
+            return task.describe(model, [each.example for each in samples]) if samples else []
+    except SurgeryError as error:
+        log(error.cause)
+        return []
+
+
+def side_by_side(
+    samples: Sequence[Sample], originals: Sequence[str], converted: Sequence[str]
+) -> tuple[SideBySide, ...]:
+    rows = zip(samples, originals, converted, strict=False)
+    return tuple(
+        SideBySide(input=each.shown, original=old, converted=new) for each, old, new in rows
+    )
