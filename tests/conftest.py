@@ -12,6 +12,7 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 import tiny  # noqa: E402
 import torch  # noqa: E402
 from helpers import write_jsonl  # noqa: E402
+from stand_in_hub import serving  # noqa: E402
 
 import ffn_surgery  # noqa: E402
 
@@ -42,6 +43,12 @@ def converted(original, data):
     out = original.with_name("converted")
     ffn_surgery.convert(original, out, data=data, **tiny.QUICK)
     return out
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with serving(monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture

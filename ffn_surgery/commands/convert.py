@@ -51,7 +51,7 @@ def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Repor
             f"{source.name} is already converted.",
             "To improve it, run `python -m ffn_surgery recover` on it; or convert its original.",
         )
-    output = Output.checked(options.out, source)
+    output, card = Output.checked(options.out, source), source.card
     loader = Loader(source)
     plan = loader.plan(options)
     require_sites(plan)
@@ -70,7 +70,7 @@ def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Repor
             revision=source.revision,
             weights_sha256=weights_sha256(original),
             auto_class=loader.classes.autos[0],
-            card=source.card,
+            card=card,
         )
         log(f"Converting {len(plan.sites)} MLPs of {source.name} on {device}")
         if plan.skipped:

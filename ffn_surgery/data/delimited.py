@@ -7,13 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import fsspec
-
+from ffn_surgery.data.lines import LONGEST_ROW, lines
 from ffn_surgery.errors import SurgeryError
 
 _DELIMITERS = ",\t;|"
 _ROWS_TO_JUDGE_BY = 200
-_LONGEST_CELL = 2**31 - 1
 
 
 class _Dialect(NamedTuple):
@@ -31,7 +29,7 @@ class _Layout(NamedTuple):
 
 def delimited_rows(path: Path, tabs_expected: bool) -> Iterator[dict[str, Any]]:
     """One dict for each row below the header. Title lines and empty rows are passed over."""
-    csv.field_size_limit(_LONGEST_CELL)
+    csv.field_size_limit(LONGEST_ROW)
     if (layout := _layout(path, tabs_expected)) is None:
         return
     names = [name.strip() for name in layout.header]
@@ -51,19 +49,16 @@ def delimited_rows(path: Path, tabs_expected: bool) -> Iterator[dict[str, Any]]:
 
 def _records(path: Path, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with the number of its last line."""
-    compression = fsspec.utils.infer_compression(path.name.lower())
-    files = fsspec.filesystem("file")
-    with files.open(str(path), "rt", compression=compression, encoding="utf-8-sig") as file:
-        reader = csv.reader(file, delimiter=dialect.delimiter, quoting=dialect.quoting, strict=True)
-        try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    yield reader.line_num, cells
-        except csv.Error as error:
-            raise SurgeryError(
-                f"The quotes in {path} do not pair up, at or before line {reader.line_num}.",
-                'Close the open quote, and write a quote inside a quoted cell as "".',
-            ) from error
+    reader = csv.reader(lines(path), **dialect._asdict(), strict=True)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise SurgeryError(
+            f"The quotes in {path} do not pair up, at or before line {reader.line_num}.",
+            'Close the open quote, and write a quote inside a quoted cell as "".',
+        ) from error
 
 
 def _layout(path: Path, tabs_expected: bool) -> _Layout | None:

@@ -7,6 +7,7 @@ from typing import Any
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.columns import text_of
 from ffn_surgery.data.passages import join_lines
+from ffn_surgery.data.sample import CHARACTERS_AT_ONCE
 from ffn_surgery.data.sources import open_table
 
 EMPTY = "it is empty"
@@ -40,6 +41,7 @@ def benchmark_text(options: DataOptions, tokenizer: Any, characters: int) -> str
     texts, lines = _texts(options, tokenizer)
     rows = []
     for text in texts:
+        text = text[: characters + CHARACTERS_AT_ONCE]
         rows.append(options.prefix + text + "\n" * lines if text.strip() else "")
         if (characters := characters - len(text)) <= 0:
             break

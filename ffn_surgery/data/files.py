@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ffn_surgery.data.delimited import delimited_rows
+from ffn_surgery.data.lines import json_rows, lines
 from ffn_surgery.data.media import is_media, kind_of_file
 from ffn_surgery.errors import SurgeryError, explained
 
@@ -41,11 +42,14 @@ def file_rows(path: Path) -> Iterator[Row]:
     with explained(f"Cannot read {path}", ACCEPTED):
         if kind in ("csv", "tsv"):
             yield from delimited_rows(path, tabs_expected=kind == "tsv")
+        elif kind == "text":
+            yield from ({"text": line.removesuffix("\n")} for line in lines(path))
+        elif kind == "json":
+            yield from map(_flattened, json_rows(path))
         else:
-            import datasets
+            from datasets import IterableDataset
 
-            reader = getattr(datasets.IterableDataset, f"from_{kind}")
-            yield from dataset_rows(reader(glob.escape(str(path.absolute()))))
+            yield from dataset_rows(IterableDataset.from_parquet(glob.escape(str(path.absolute()))))
 
 
 def with_paths(row: Row, folder: Path) -> Row:
@@ -59,19 +63,24 @@ def with_paths(row: Row, folder: Path) -> Row:
 
 
 def dataset_rows(dataset: Any) -> Iterator[Row]:
-    """Media stay undecoded. A nested record, such as `translation`, gives `translation.en`."""
+    """Media stay undecoded."""
     features = dataset.features or {}
     items = {key: getattr(each, "feature", each) for key, each in features.items()}
     names = {key: each.names for key, each in items.items() if hasattr(each, "names")}
     for table in dataset.with_format("arrow").iter(batch_size=200):
         for stored in table.to_pylist():
-            row: Row = {}
-            for key, value in stored.items():
-                if isinstance(value, dict) and not is_media(value):
-                    row |= {f"{key}.{part}": inner for part, inner in value.items()}
-                else:
-                    row[key] = _named(value, names[key]) if key in names else value
-            yield row
+            yield _flattened(stored | {key: _named(stored[key], names[key]) for key in names})
+
+
+def _flattened(stored: Row) -> Row:
+    """A nested record, such as `translation`, gives `translation.en`."""
+    row: Row = {}
+    for key, value in stored.items():
+        if isinstance(value, dict) and not is_media(value):
+            row |= {f"{key}.{part}": inner for part, inner in value.items()}
+        else:
+            row[key] = value
+    return row
 
 
 def _named(value: Any, names: list[str]) -> Any:

@@ -9,6 +9,8 @@ Item = TypeVar("Item")
 
 # A generous bound: English has about 4, and indented code can have 10.
 CHARACTERS_PER_TOKEN = 16
+# A tokenizer takes about a hundred bytes for each character, so it is given no more of one row.
+CHARACTERS_AT_ONCE = 1 << 18
 LARGEST_HELD_OUT_SHARE = 0.1
 
 

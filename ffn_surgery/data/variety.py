@@ -43,10 +43,12 @@ def varied_first(texts: Sequence[Ids], tokens: int) -> list[int]:
         group = range(start, min(start + _CANDIDATES, len(texts)))
         owed += share * sum(len(texts[index]) for index in group)
         for index in sorted(group, key=lambda index: -variety.novelty(texts[index])):
-            (chosen if owed > 0 else others).append(index)
             if owed > 0:
+                chosen.append(index)
                 variety.add(texts[index])
                 owed -= len(texts[index])
+            else:
+                others.append(index)
     return chosen + others
 
 

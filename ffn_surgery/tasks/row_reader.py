@@ -11,6 +11,7 @@ import torch
 
 from ffn_surgery.config import FitOptions
 from ffn_surgery.data.files import Row
+from ffn_surgery.data.sample import CHARACTERS_AT_ONCE, CHARACTERS_PER_TOKEN
 from ffn_surgery.data.selection import Drawn, select_rows
 from ffn_surgery.data.sources import Table, open_table, public_name
 from ffn_surgery.data.variety import varied_rows
@@ -117,7 +118,14 @@ class RowReader:
 
     def _rows(self) -> Iterator[Row]:
         needed = () if self.layout.media else self.layout.texts
-        yield from self.drawing.without_blanks(self._table.rows, needed)
+        kept = max(CHARACTERS_AT_ONCE, CHARACTERS_PER_TOKEN * (self.options.max_length or 0))
+        for row in self.drawing.without_blanks(self._table.rows, needed):
+            # A tokenizer may truncate at either end.
+            yield row | {
+                name: cell[:kept] + cell[-kept:]
+                for name, cell in row.items()
+                if isinstance(cell, str) and len(cell) > 2 * kept
+            }
 
     def _least_tokens(self) -> int:
         """A safe guess at what a row gives besides its text."""

@@ -1,0 +1,148 @@
+"""The docs' commands and the example configs, as written, in a folder of tiny stand-ins."""
+
+import csv
+import os
+import re
+import shlex
+import shutil
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+
+import kinds
+import pytest
+import tiny
+import yaml
+from accelerate.commands.launch import launch_command_parser
+from clusters import do
+from helpers import ROOT, flags
+
+import ffn_surgery
+from ffn_surgery.cli import main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {
+    f"{page.stem} {number}": found
+    for page in PAGES
+    for number, found in enumerate(
+        re.findall(r"```(bash|python)\n(.*?)```", page.read_text(), re.S)
+    )
+}
+JOBS = [path.name for path in sorted(ROOT.glob("configs/*.yaml")) if "\nmodel:" in path.read_text()]
+STAND_INS = {
+    "sentiment": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english",),
+    "encoder": ("sentence-transformers/all-MiniLM-L6-v2", "sentences.csv", "scored_pairs.csv"),
+    "translation": ("google-t5/t5-small", "pairs.jsonl"),
+    "photos": ("google/vit-base-patch16-224", "photos/train", "photos/test"),
+    "image-text": ("openai/clip-vit-base-patch32", "captioned"),
+    "speech": ("openai/whisper-tiny", "clips", "test_clips"),
+}
+BRIEF = {"tokens": 1500, "held_out_tokens": 128}
+
+
+@pytest.fixture(scope="module")
+def prepared(original, converted, data, tmp_path_factory):
+    """A folder with a hub model's name is taken in its place."""
+    folder = tmp_path_factory.mktemp("docs")
+
+    def link(name, target):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(target)
+
+    for kind, (model, *sources) in STAND_INS.items():
+        source, options = kinds.checkpoint(kind, tmp_path_factory.mktemp("kind"))
+        link(model, source)
+        for name in sources:
+            link(name, options["data"])
+    pairs = (folder / "pairs.jsonl").read_text().splitlines(keepends=True)
+    (folder / "test_pairs.jsonl").write_text("".join(pairs[:5]))
+    link("hello.flac", folder / "clips/0.flac")
+    for name in ("MODEL", "distilbert/distilgpt2"):
+        link(name, original)
+    link("configs", ROOT / "configs")
+    lines = tiny.sentences(150)
+    kinds.write_jsonl(folder / "corpus.jsonl", [{"text": line} for line in lines])
+    for name in ("TRAIN", "TEST", "test.txt"):
+        (folder / name).write_text("\n".join(lines))
+    for name in ("train.tsv", "dev.tsv"):
+        with (folder / name).open("w", newline="") as file:
+            rows = [("sentence", "label"), *((line, len(line) % 2) for line in lines)]
+            csv.writer(file, delimiter="\t").writerows(rows)
+    classifier, tsv = folder / STAND_INS["sentiment"][0], folder / "train.tsv"
+    ffn_surgery.convert(classifier, folder / "classifier", data=tsv, **BRIEF)
+    return folder
+
+
+@pytest.fixture
+def here(prepared, tmp_path, monkeypatch):
+    for path in prepared.iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    monkeypatch.chdir(tmp_path)
+
+
+def arguments_of(line):
+    """Ours. The launcher's are parsed by the launcher, and test_layouts.py starts real ones."""
+    words = [word for word in shlex.split(line, comments=True) if not re.match(r"[A-Z_]+=", word)]
+    if words[:3] == ["python", "-m", "ffn_surgery"]:
+        return words[3:]
+    if words[:2] == ["accelerate", "launch"]:
+        launch = launch_command_parser().parse_args(words[2:])
+        assert launch.training_script == "scripts/recover.py"
+        assert launch.config_file is None or Path(launch.config_file).is_file()
+        return ["recover", *launch.training_script_args]
+    if words[0] == "sbatch":
+        return ["recover", *words[words.index("scripts/recover.sbatch") + 1 :]]
+    if words[:2] == ["pip", "install"]:
+        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        assert {*re.findall(r"\w+", words[2])} <= extras["optional-dependencies"].keys()
+    else:
+        assert (ROOT / words[1]).is_file()
+    return None
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_of_the_docs_runs(name, here, converted, data, hub, capsys):
+    def provide(source):
+        if source.startswith("recovered.work"):
+            job = {"converted": converted, "out": "recovered", "data": data, "batch_tokens": 256}
+            do(job | BRIEF | {"stop_after": 1})
+            min(Path(source).parent.iterdir()).rename(source)
+        elif not os.path.lexists(source):
+            Path(source).symlink_to(converted)
+
+    language, text = BLOCKS[name]
+    if language == "python":
+        for source in {"converted", "recovered"} if "ffn_surgery" not in text else ():
+            provide(source)
+        exec(text, {})
+        return
+    for line in text.replace("\\\n", " ").splitlines():
+        command, _, file = line.partition(" > ")
+        if (words := arguments_of(command)) is None:
+            continue
+        if words[0] in ("recover", "evaluate", "export"):
+            provide(words[1])
+        status = main(words + (flags(BRIEF) if words[0] in ("convert", "recover") else []))
+        printed = capsys.readouterr()
+        assert status in ((0, 3) if "--max" in words else (0,)), printed.err
+        if file:
+            Path(file).write_text(printed.out)
+        with suppress(FileNotFoundError):
+            shutil.rmtree("out")
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_an_example_job_runs(name, here):
+    report = ffn_surgery.run(f"configs/{name}")
+    assert report.evaluation.examples
+    assert report.last_fit.samples
+    assert Path(yaml.safe_load(Path("configs", name).read_bytes())["out"], "report.html").is_file()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        assert not anchor or anchor in anchors, f"{path}#{anchor}"
