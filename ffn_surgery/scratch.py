@@ -22,6 +22,11 @@ _STRETCH_BYTES = 32 << 20
 _ALIGNMENT, _SMALLEST_FILE, _LARGEST_FILE = 64, 1 << 24, 1 << 32
 
 
+def address_of(tensor: Tensor) -> int:
+    """Views of one tensor share it."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
 def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
 

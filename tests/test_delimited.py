@@ -8,6 +8,7 @@ import pytest
 
 from ffn_surgery import SurgeryError
 from ffn_surgery.config import DataOptions
+from ffn_surgery.data.delimited import delimited_rows
 from ffn_surgery.data.sources import open_table
 
 HEADER = ["sentence", "label"]
@@ -86,3 +87,11 @@ def test_an_ambiguous_file_is_explained(content, message, tmp_path):
     (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(SurgeryError, match=message):
         read(tmp_path / "a.csv")
+
+
+def test_decimal_commas_are_not_taken_for_the_separator(tmp_path):
+    (tmp_path / "a.csv").write_text("text;score\none;4,5\ntwo;0,25\n")
+    assert list(delimited_rows(tmp_path / "a.csv", False)) == [
+        {"text": "one", "score": "4,5"},
+        {"text": "two", "score": "0,25"},
+    ]

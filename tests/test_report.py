@@ -240,6 +240,16 @@ def test_an_earlier_format_gets_its_views(version, tmp_path, out):
     assert all("h.0.mlp.c_fc" in view.text for view in views(out))
 
 
+def test_recovering_an_earlier_format_finds_its_licence(data, tmp_path, out):
+    fixtures = ROOT / "tests/fixtures"
+    original = shutil.copytree(fixtures / "format_1/original", tmp_path / "original")
+    (original / "README.md").write_text("---\nlicense: mit\n---\n")
+    ffn_surgery.recover(fixtures / "format_1/recovered", out, original=original, data=data, **BRIEF)
+    written = ModelCard.load(out / "README.md")
+    assert written.data.license == "mit"
+    assert "AutoModelForCausalLM" in written.text
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_an_axis_encloses_its_values_with_few_distinct_labels(seed):
     rng = random.Random(seed)

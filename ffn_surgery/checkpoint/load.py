@@ -91,6 +91,11 @@ class Loader:
             return options
         return options.model_copy(update={"tokens": 2 * options.tokens})
 
+    @cached_property
+    def for_the_card(self) -> dict[str, Any]:
+        """The fields of an Origin that a model card needs."""
+        return {"auto_class": self.classes.autos[0], "card": self.source.card}
+
     def task(self, options: DataOptions) -> Task:
         return choose_task(self.subject, options)
 
@@ -166,7 +171,7 @@ class Loader:
     def _from_pretrained(self) -> Callable[..., Any]:
         source = self.source
         # Refuse pickled, quantised and damaged weights, and fetch now what saving will need.
-        _ = source.dtype, source.licence_files, self.preprocessors.to_save
+        _ = source.dtype, source.licence_files, source.card, self.preprocessors.to_save
         return partial(
             self._builders[1].from_pretrained,
             source.name,

@@ -51,7 +51,7 @@ def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Repor
             f"{source.name} is already converted.",
             "To improve it, run `python -m ffn_surgery recover` on it; or convert its original.",
         )
-    output, card = Output.checked(options.out, source), source.card
+    output = Output.checked(options.out, source)
     loader = Loader(source)
     plan = loader.plan(options)
     require_sites(plan)
@@ -69,8 +69,7 @@ def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Repor
             name=None if source.folder else source.name,
             revision=source.revision,
             weights_sha256=weights_sha256(original),
-            auto_class=loader.classes.autos[0],
-            card=card,
+            **loader.for_the_card,
         )
         log(f"Converting {len(plan.sites)} MLPs of {source.name} on {device}")
         if plan.skipped:

@@ -56,6 +56,11 @@ def _finish(recovery: Recovery, state: State, samples: Sequence[Sample]) -> Repo
     report, output, loader = recovery.converted.report, recovery.output, recovery.student
     original, dtype = recovery.original, loader.source.dtype
 
+    if not report.origin.card:
+        # Earlier releases did not record it.
+        origin = report.origin.model_copy(update=original.for_the_card)
+        report = report.model_copy(update={"origin": origin})
+
     def original_outputs() -> list[str]:
         with on_cpu(original, None, report.plan, output) as (model, _):
             return outputs(recovery.task, model, samples)

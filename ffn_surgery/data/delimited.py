@@ -73,7 +73,8 @@ def _layout(path: Path, tabs_expected: bool) -> _Layout | None:
             faults[delimiter] = fault
     tables = [each for each in layouts if len(each.header) > 1 and each.regularity > 0.5]
     if tables:
-        return max(tables, key=lambda layout: layout.regularity)
+        # Decimal commas are regular too, but only below the true header.
+        return max(tables, key=lambda layout: (layout.regularity, -layout.header_line))
     if expected in faults:
         raise faults[expected]
     return next((each for each in layouts if each.dialect.delimiter == expected), None)

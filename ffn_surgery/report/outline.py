@@ -109,6 +109,8 @@ def _curves(report: Report) -> Iterator[Part]:
             points = [(point.tokens, float(getattr(point, name))) for point in stage.curve]
             table = Table(("tokens", label), [(f"{x:,}", f"{y:{style}}") for x, y in points], 0)
             yield Chart(label, points, table) if all(math.isfinite(y) for _, y in points) else table
+        if stage.after == stage.before:
+            yield "No point was better than the start, so the weights were left as they were."
 
 
 def _replaced(report: Report) -> Iterator[Part]:

@@ -87,8 +87,9 @@ def held_out_line(stage: Stage) -> str:
 
 
 def held_out_table(stage: Stage) -> Table:
-    columns = {"before recovery": stage.before} if stage.command == "recover" else {}
-    columns[f"after {stage.command}"] = stage.after
+    columns = {"converted": stage.after}
+    if stage.command == "recover":
+        columns = {"before recovery": stage.before, "after recovery": stage.after}
     rows = [
         (
             label,

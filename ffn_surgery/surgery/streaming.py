@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ffn_surgery.progress import log
+from ffn_surgery.scratch import address_of
 from ffn_surgery.surgery.linears import is_linear
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -20,10 +21,6 @@ Module = TypeVar("Module", bound=nn.Module)
 _FOR_WEIGHTS, _FOR_COPIES = 0.6, 0.25
 
 _active: ContextVar["Streaming | None"] = ContextVar("streaming", default=None)
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
 class Streaming(TorchDispatchMode):
@@ -50,12 +47,12 @@ class Streaming(TorchDispatchMode):
                 setattr(each, name, buffer.to(self.device))
             for weight in each.parameters(recurse=False):
                 if is_linear(each) and weight.ndim == 2 and id(weight) not in needed:
-                    self._parked[_address(weight)] = weight.data
+                    self._parked[address_of(weight)] = weight.data
                 else:
                     weight.data = weight.data.to(self.device)
 
     def _fetched(self, tensor: Tensor) -> Tensor:
-        if _address(tensor) not in self._parked:
+        if address_of(tensor) not in self._parked:
             return tensor
         key = tensor.data_ptr(), tensor.shape, tensor.stride()
         if key not in self._copies:
@@ -70,7 +67,7 @@ class Streaming(TorchDispatchMode):
         if (
             func._schema.is_mutable
             and torch.is_tensor(args[0])
-            and _address(args[0]) in self._parked
+            and address_of(args[0]) in self._parked
         ):
             self._copies.clear()
         elif not func.is_view:

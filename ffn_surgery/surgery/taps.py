@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ffn_surgery.scratch import Scratch
+from ffn_surgery.scratch import Scratch, address_of
 
 HELD_BYTES = 400 << 20
 
@@ -38,13 +38,13 @@ def tapped(value: Tensor, watcher: Watcher) -> Tensor:
 
 def spilling(model: nn.Module, scratch: Scratch) -> AbstractContextManager[Any]:
     """For one backward pass: beyond HELD_BYTES, what it will need waits on disk."""
-    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    weights = set(map(address_of, model.parameters()))
     shelf, held = scratch.shelf(), 0
 
     def pack(tensor: Tensor) -> Tensor:
         nonlocal held
         tensor = tensor.detach()
-        if not tensor.is_cpu or tensor.untyped_storage().data_ptr() in weights:
+        if not tensor.is_cpu or address_of(tensor) in weights:
             return tensor
         if held + tensor.nbytes <= HELD_BYTES:
             held += tensor.nbytes

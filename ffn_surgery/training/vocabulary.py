@@ -56,8 +56,8 @@ def _on_likely_words(
 ) -> tuple[Logits, Logits]:
     """Both sets of logits over a sample of the words, each divided by its chance of being drawn.
 
-    This is priority sampling (Duffield, Lund and Thorup, 2007): a sum over the sample is an
-    unbiased estimate of the whole, and a word that is likely in any row is sure to be in it.
+    This is priority sampling: a sum over the sample is an unbiased estimate of the whole,
+    and a word that is likely in any row is sure to be in it.
     """
     p = _below_zero(old.columns()).exp_()
     scales = p.sum(0).square().reciprocal()
