@@ -9,7 +9,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ffn_surgery.config import COMMANDS, Options, PathLike
+from ffn_surgery.config import COMMANDS, Options
+from ffn_surgery.config_file import PathLike
 from ffn_surgery.errors import SurgeryError
 
 if TYPE_CHECKING:

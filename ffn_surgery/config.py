@@ -1,10 +1,10 @@
 """Every option, declared once. The flag, YAML key, help text and default all come from here."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import yaml
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -14,12 +14,17 @@ from pydantic import (
     PrivateAttr,
     ValidationError,
 )
+from pydantic_core import to_jsonable_python
 
-from ffn_surgery.errors import SurgeryError, explained, unknown
-
-PathLike = str | os.PathLike[str]
+from ffn_surgery.config_file import ConfigFile, PathLike, unknown_option
+from ffn_surgery.errors import SurgeryError
 
 SHARD_SIZE = "5GB"
+# These change no weight, so work that was begun with other values still stands.
+INCIDENTAL = {
+    *("out", "trust_remote_code", "device", "memory", "sample", "base_model"),
+    *("activation_checkpointing", "compile", "checkpoint_minutes", "keep_checkpoints", "tracker"),
+}
 
 
 def _as_text(value: object) -> object:
@@ -66,15 +71,19 @@ class Options(BaseModel):
     @classmethod
     def resolve(cls, config: PathLike | None = None, **given: Any) -> Self:
         """Merge the defaults, a YAML file and the given values; the later wins."""
-        values = _read_config(config, cls) if config is not None else {}
-        values |= {name: value for name, value in given.items() if value is not None}
+        return cls._merged(_read(config), {k: v for k, v in given.items() if v is not None})
+
+    @classmethod
+    def _merged(cls, file: ConfigFile, given: dict[str, Any]) -> Self:
+        command = next((name for name, options in COMMANDS.items() if options is cls), "")
+        shared = {name: value for name, value in file.shared.items() if name in cls.model_fields}
         try:
-            return cls(**values)
+            return cls(**shared | file.sections.get(command, {}) | given)
         except ValidationError as error:
             fault = error.errors()[0]
             name = str(fault["loc"][0])
             if fault["type"] == "extra_forbidden":
-                raise _unknown(name, list(cls.model_fields)) from None
+                raise unknown_option(name, list(cls.model_fields)) from None
             cause = "is missing" if fault["type"] == "missing" else f"is {fault['input']!r}"
             cure = f"{fault['msg']}: {cls.model_fields[name].description}."
             raise SurgeryError(f"`{name}` {cause}.", cure) from None
@@ -262,16 +271,16 @@ class RunOptions(Options):
         return self._steps
 
     @classmethod
-    def resolve(cls, config: PathLike | None = None, **given: Any) -> Self:
-        run = super().resolve(config, **given)
+    def _merged(cls, file: ConfigFile, given: dict[str, Any]) -> Self:
+        run, given = super()._merged(file, given), file.sections["run"] | given
         given |= {"model": run.model, "converted": run.out, "out": run.out}
         run._steps = {}
         for command in ("convert", "recover", "evaluate", "export"):
             options = COMMANDS[command]
             own = {name: value for name, value in given.items() if name in options.model_fields}
-            if command == "evaluate" and config and "data" in _read_config(config, options):
+            if command == "evaluate" and "data" in file.sections[command]:
                 own.pop("data", None)
-            run._steps[command] = options.resolve(config, **own)
+            run._steps[command] = options._merged(file, own)
         return run
 
 
@@ -285,27 +294,17 @@ COMMANDS: dict[str, type[Options]] = {
 }
 
 
-def _read_config(path: PathLike, options: type[Options]) -> dict[str, Any]:
-    """Top-level keys serve every command that has them; a command's own section overrides them."""
-    with explained(f"Cannot read the config file {path}", "Give the path of a valid YAML file."):
-        document = _mapping(yaml.safe_load(Path(path).read_bytes()), path)
-    known = [*COMMANDS, *(name for command in COMMANDS.values() for name in command.model_fields)]
-    for key in document:
-        if key not in known:
-            raise _unknown(key, known)
-    section = next(name for name, command in COMMANDS.items() if command is options)
-    shared = {key: value for key, value in document.items() if key in options.model_fields}
-    return shared | _mapping(document.get(section), path)
+def _read(path: PathLike | None) -> ConfigFile:
+    options = {name for command in COMMANDS.values() for name in command.model_fields}
+    return ConfigFile.read(path, COMMANDS, sorted(options))
 
 
-def _mapping(node: object, path: PathLike) -> dict[str, Any]:
-    if not isinstance(node, dict | None):
-        raise SurgeryError(
-            f"The config file {path} has {str(node)[:60]!r} where options should be.",
-            "Write one option to a line, such as `tokens: 100000`.",
-        )
-    return {str(key).lower().replace("-", "_"): value for key, value in (node or {}).items()}
-
-
-def _unknown(name: str, known: list[str]) -> SurgeryError:
-    return unknown("option", name, known, "The command's --help lists its options.")
+def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """A line for each option that has changed. One that is newer than `then` had its default."""
+    fields = {name: f for command in COMMANDS.values() for name, f in command.model_fields.items()}
+    before = {
+        name: to_jsonable_python(fields[name].default)
+        for name in (now.keys() - then.keys()) & fields.keys()
+    } | dict(then)
+    changed = [name for name in now if before.get(name) != now[name]]
+    return "".join(f"\n  {name}: {before.get(name)!r} -> {now[name]!r}" for name in changed)

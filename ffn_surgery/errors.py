@@ -27,6 +27,11 @@ def unknown(kind: str, name: str, known: Iterable[str], otherwise: str) -> Surge
     return SurgeryError(f"There is no {kind} `{name}`.", cure)
 
 
+def require_format(version: int, newest: int, name: object) -> None:
+    if version > newest:
+        raise SurgeryError(f"{name} is in a newer format.", "Upgrade ffn_surgery.")
+
+
 @contextmanager
 def explained(cause: str, cure: str) -> Iterator[None]:
     """Wrap a library call on a user's input, which can fail with any type of exception."""

@@ -28,6 +28,11 @@ class Hub(BaseHTTPRequestHandler):
         else:
             self.answer({}, 404, "RepoNotFound")
 
+    def do_HEAD(self):
+        """A mirror does not say why it has no file."""
+        code = "EntryNotFound" * self.path.endswith("absent.json")
+        self.answer({}, 404 if "absent" in self.path else 403, code)
+
     def do_PUT(self):
         self.server.blobs[self.path[1:]] = self.body()
         self.answer({})

@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import tarfile
 from collections import Counter
 
 import datasets
@@ -14,7 +15,7 @@ from ffn_surgery.config import DataOptions, EvaluateOptions
 from ffn_surgery.data.deck import Deal
 from ffn_surgery.data.documents import documents
 from ffn_surgery.data.passages import PASSAGE_CHARACTERS, passages
-from ffn_surgery.data.sample import Sample
+from ffn_surgery.data.sample import Reservoir
 from ffn_surgery.data.sources import open_table
 from ffn_surgery.data.tokens import TokenReader
 from ffn_surgery.data.windows import benchmark_windows, windows
@@ -39,7 +40,7 @@ def read(source, **options):
         ("only.jsonl", "\n".join(LINES).replace('"text"', '"body"').encode()),
         ("array.json", json.dumps(ROWS, indent=2).encode()),
         ("one line.json", json.dumps(TEXTS).encode()),
-        ("columns.json", json.dumps({"text": TEXTS}, indent=2).encode()),
+        ("columns.json", json.dumps({"text": TEXTS}).encode()),
         ("wrapped.json", json.dumps({"data": ROWS}, indent=2).encode()),
         ("packed.jsonl.gz", gzip.compress("\n".join(LINES).encode(), mtime=0)),
     ],
@@ -80,6 +81,34 @@ def test_a_folder_written_by_save_to_disk(whole, tmp_path):
     (saved if whole else saved["train"]).save_to_disk(tmp_path)
     assert read(tmp_path) == TEXTS[:20]
     assert not whole or read(tmp_path, split="dev") == TEXTS[20:]
+
+
+def test_a_single_saved_dataset_is_not_passed_off_as_another_split(tmp_path):
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path)
+    with pytest.raises(SurgeryError, match="no split `test`"):
+        read(tmp_path, split="test")
+
+
+def with_card(folder, name):
+    card = f"---\nconfigs:\n- config_name: default\n  data_files: {name}\n---\n"
+    (folder / "README.md").write_text(card)
+    return folder
+
+
+def test_a_datasets_columns_of_mixed_types_are_decoded(tmp_path):
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "name": "c"}]
+    rows = [{"text": 'a "b"\nc', "messages": turns}, {"text": 1984, "messages": turns[:1]}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert list(open_table(DataOptions(data=with_card(tmp_path, "a.jsonl"))).rows) == rows
+
+
+def test_a_webdatasets_pickles_are_not_loaded(tmp_path, monkeypatch):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for name in ("0.txt", "0.pth"):
+            (tmp_path / name).write_text("Some text")
+            archive.add(tmp_path / name, name)
+    monkeypatch.delattr(torch, "load")
+    assert read(with_card(tmp_path, "a.tar"), text_column="txt") == ["Some text"]
 
 
 def test_a_nested_column_is_found_by_its_last_name(tmp_path):
@@ -144,7 +173,7 @@ def test_a_long_row_is_cut_without_loss(document):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_sample_ignores_order_and_repeats_and_spans_the_file(seed):
     texts = tiny.sentences(1000, seed)
-    samples = Sample("salt", 5000), Sample("salt", 5000)
+    samples = Reservoir("salt", 5000), Reservoir("salt", 5000)
     for sample, stream in zip(
         samples, (texts, random.Random(seed).sample(texts * 2, 2000)), strict=True
     ):

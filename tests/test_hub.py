@@ -25,10 +25,13 @@ def test_the_folder_is_uploaded_and_private_by_default(options, hub, converted, 
 def test_a_second_upload_leaves_none_of_the_first_ones_weights(hub, converted, tmp_path, out):
     ffn_surgery.export(converted, tmp_path / "whole", push_to_hub="team/model")
     files = hub.repositories["team/model"]["files"]
-    files["notes.txt"] = b"Mine"
     ffn_surgery.export(converted, out, push_to_hub="team/model", max_shard_size="50KB")
     assert "model.safetensors" not in files
-    assert files == as_uploaded(out) | {"notes.txt": b"Mine"}
+    assert files == as_uploaded(out)
+    files["handler.py"] = b"Mine"
+    with pytest.raises(SurgeryError, match=r"holds handler\.py"):
+        ffn_surgery.export(converted, tmp_path / "third", push_to_hub="team/model")
+    assert files == as_uploaded(out) | {"handler.py": b"Mine"}
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,11 @@ def test_quantised(refused, original_copy):
     refused("is quantised", "full-precision", original_copy)
 
 
+def test_a_config_that_points_at_another(refused, original_copy):
+    edit_json(original_copy / "config.json", configuration_files=["config.4.0.0.json"])
+    refused("points at others", "without that key", original_copy)
+
+
 def test_adapter_only(refused, tmp_path):
     (tmp_path / "adapter").mkdir()
     (tmp_path / "adapter/adapter_config.json").write_text('{"peft_type": "LORA"}')

@@ -181,7 +181,9 @@ def test_a_command_says_how_it_was_launched(exported):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_the_card_keeps_the_licence(encoding, newline, original_copy, data, tmp_path, out):
-    header = "---\nlicense: other\nlicense_name: ours\nlanguage: [de]\nbase_model: a/b\n---\nSecret"
+    header = (
+        "---\nlicense: other\nlicense_name: ours\nlanguage: [de, no]\nbase_model: a/b\n---\nSecret"
+    )
     (original_copy / "README.md").write_text(header, encoding, newline=newline)
     (original_copy / "LICENSE").write_text("Terms")
     ffn_surgery.convert(original_copy, tmp_path / "a", data=data, base_model="me/mine", **BRIEF)
@@ -189,7 +191,7 @@ def test_the_card_keeps_the_licence(encoding, newline, original_copy, data, tmp_
     written = ModelCard.load(out / "README.md")
     assert written.data.to_dict() == {
         "base_model": "me/mine",
-        "language": ["de"],
+        "language": ["de", "no"],
         "library_name": "transformers",
         "license": "other",
         "license_name": "ours",
@@ -197,6 +199,31 @@ def test_the_card_keeps_the_licence(encoding, newline, original_copy, data, tmp_
     }
     assert "Secret" not in written.text
     assert (out / "LICENSE").read_text() == "Terms"
+
+
+@pytest.mark.parametrize("name", ["masked", "entities"])
+def test_the_prefix_stays_private(name, tmp_path, out):
+    source, options = kinds.checkpoint(name, tmp_path)
+    if name == "entities":
+        options = {"data": kinds.SENTENCES(tmp_path), "text_column": "sentence"}
+    both = [
+        ffn_surgery.convert(
+            source, tmp_path / str(len(prefix)), prefix=prefix, **options, **BRIEF, epochs=0.1
+        )
+        for prefix in ("", "zu zu zu zu zu ")
+    ]
+    assert (
+        [s.original for s in both[0].last_fit.samples]
+        == [s.original for s in both[1].last_fit.samples]
+        != []
+    )
+    assert "--prefix PREFIX" in repeat.commands(both[1])[0]
+
+
+def test_our_own_samples_are_left_out_if_the_model_cannot_read_them(tmp_path, out, monkeypatch):
+    source, options = kinds.checkpoint("masked", tmp_path)
+    monkeypatch.setattr("ffn_surgery.tasks.samples._TEXTS", ["[UNK]"])
+    assert ffn_surgery.convert(source, out, **options, **BRIEF, epochs=0.1).last_fit.samples == ()
 
 
 def test_a_damaged_card_is_named_before_the_work(original_copy, data, out):

@@ -15,6 +15,7 @@ from ffn_surgery import SurgeryError
 from ffn_surgery.checkpoint.output import locked
 from ffn_surgery.cli import main
 from ffn_surgery.commands import convert, evaluate, export, recover
+from ffn_surgery.config import RunOptions
 
 STEPS = {"convert": convert, "recover": recover, "evaluate": evaluate, "export": export}
 BRIEF = {"tokens": 1000, "held_out_tokens": 128, "max_length": 32}
@@ -110,9 +111,25 @@ def test_a_finished_step_is_not_passed_off_as_another(job, taken, data, tmp_path
         ffn_surgery.run(job(recover={"seed": 1}), data=own)
 
 
-def test_figures_on_the_training_data_stay_out_of_the_report(job, capsys):
-    assert ffn_surgery.run(job(evaluate={})).evaluation is None
+def test_figures_on_the_training_data_stay_out_of_the_report(job, data, capsys):
+    disguised = {"data": f"{data.parent}/./{data.name}", "split": "test"}
+    assert ffn_surgery.run(job(evaluate=disguised)).evaluation is None
     assert "no data or split of its own" in capsys.readouterr().err
+
+
+def test_the_runs_own_options_reach_each_step_but_spare_a_test_set(job):
+    steps = RunOptions.resolve(job(evaluate={}, run={"revision": "v2"}), data="other").steps
+    assert [steps[name].data for name in ("convert", "recover", "evaluate")] == ["other"] * 3
+    assert steps["convert"].revision == "v2"
+    assert RunOptions.resolve(job(), data="other").steps["evaluate"].data.endswith("test.jsonl")
+
+
+def test_the_export_is_redone_without_the_conversion(job, taken, out):
+    ffn_surgery.run(job())
+    shutil.rmtree(work(out) / "steps/converted")
+    shutil.rmtree(out)
+    ffn_surgery.run(job(dtype="float16"))
+    assert taken == [*STEPS, "export"]
 
 
 @pytest.mark.parametrize(

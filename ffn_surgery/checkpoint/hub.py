@@ -1,5 +1,6 @@
 """Upload an export to the Hub, in one commit, and never in public unless that was asked for."""
 
+import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +13,10 @@ from huggingface_hub.utils import validate_repo_id
 from ffn_surgery.config import ExportOptions
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.progress import log
+from ffn_surgery.report.card import CARD_NAME
 from ffn_surgery.report.page import PAGE_NAME
 
-# An earlier upload's weights, code or settings would be loaded with the new ones.
-_STALE = ".safetensors", ".safetensors.index.json", ".py", "config.json"
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _ANOTHER = "Give --push-to-hub a new name."
 
 
@@ -50,7 +51,13 @@ class Repository:
             api.create_repo(self.name, private=not self.public, exist_ok=True)
         # Again, since hours may have passed.
         info = self._look()
-        stale = [name for name in _files(info) if name.endswith(_STALE) and name not in files]
+        stale = sorted(_files(info) - files.keys())
+        # Another model's files could be loaded with this one, and are not ours to delete.
+        if other := next((name for name in stale if not _WEIGHTS.fullmatch(name)), None):
+            raise SurgeryError(
+                f"{self.name} holds {other}, which this upload would not replace.",
+                f"{_ANOTHER} Or delete that file there.",
+            )
         with _talking(self.name):
             api.create_commit(
                 self.name,
@@ -75,13 +82,13 @@ class Repository:
                 f"{self.name} is a public repository.", f"{_ANOTHER} Or give --public to publish."
             )
         files = _files(info)
-        if PAGE_NAME not in files and files - {".gitattributes", "README.md"}:
+        if PAGE_NAME not in files and files - {CARD_NAME}:
             raise SurgeryError(f"{self.name} holds files that ffn_surgery did not write.", _ANOTHER)
         return info
 
 
 def _files(info: Any) -> set[str]:
-    return {each.rfilename for each in info.siblings or ()}
+    return {each.rfilename for each in info.siblings or ()} - {".gitattributes"}
 
 
 def _talking(name: str) -> AbstractContextManager[None]:

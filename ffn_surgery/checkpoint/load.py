@@ -137,8 +137,10 @@ class Loader:
         self._check(dict(model.named_parameters()), self._absent(info))
         for path in source.weight_files:
             with safe_open(path, "pt") as file:
+                stored = {_as_loaded(key): key for key in file.keys()}  # noqa: SIM118
                 spare = {
-                    key: file.get_tensor(key) for key in {*file.keys()} & {*info["unexpected_keys"]}
+                    key: file.get_tensor(stored[key])
+                    for key in stored.keys() & {*info["unexpected_keys"]}
                 }
             # Old checkpoints also store masks and position ids, which are no weights.
             self.spare_weights.update(
@@ -199,6 +201,13 @@ class Loader:
                 f"{broken} of {self.source.name} holds NaN or infinity.",
                 "Use an earlier checkpoint, from before its training diverged.",
             )
+
+
+def _as_loaded(key: str) -> str:
+    """transformers renames the norms of the first BERT checkpoints."""
+    return key.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+        "LayerNorm.beta", "LayerNorm.bias"
+    )
 
 
 def _fill(weight: nn.Parameter) -> None:

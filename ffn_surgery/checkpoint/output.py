@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ffn_surgery.checkpoint.source import Source
-from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.errors import SurgeryError, explained, require_format
 from ffn_surgery.team import SOLO, Team
 
 CHECKPOINTS = "checkpoints"
@@ -21,7 +21,7 @@ _ANOTHER = "Give a new or empty folder as OUT."
 
 
 def _work_folder(folder: Path) -> Path:
-    return folder.with_name(folder.name + ".work")
+    return folder.parent / f"{folder.name}.work"
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Output:
                     f"OUT ({out}) is, or is inside, the source model, which is never changed.",
                     "Give a new folder outside it as OUT.",
                 )
-            is_a_step = folder.name and source.parent == cls(folder).steps
-            if folder.name and source.is_relative_to(_work_folder(folder)) and not is_a_step:
+            is_a_step = source.parent == cls(folder).steps
+            if source.is_relative_to(_work_folder(folder)) and not is_a_step:
                 raise SurgeryError(f"The source model is inside {out}.work.", _ANOTHER)
         if folder.is_file():
             raise SurgeryError(f"OUT ({out}) is a file.", _ANOTHER)
@@ -143,5 +143,7 @@ def remembered_original(converted: Source) -> Path | None:
     """The local original that `publish` noted beside this converted model."""
     if converted.folder and (pointer := _work_folder(converted.folder) / _POINTER).is_file():
         with explained(f"{pointer} is damaged", "Delete it, and give --original."):
-            return Path(json.loads(pointer.read_bytes())["path"])
+            stored = json.loads(pointer.read_bytes())
+            require_format(stored["format_version"], _POINTER_VERSION, pointer)
+            return Path(stored["path"])
     return None

@@ -22,6 +22,8 @@ _TOKENIZER_FILES = (
     "tokenizer.model",
     "sentencepiece.bpe.model",
 )
+# A processor with several keeps these in subfolders.
+_FURTHER_TOKENIZERS = [f"{use}_tokenizer" for use in ("qformer", "char", "protein", "alignment")]
 # These are copied as they are, so that `export` needs no image or audio library.
 _PROCESSOR_FILES = (
     "preprocessor_config.json",
@@ -39,7 +41,11 @@ class Preprocessors:
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer = self._load("tokenizer", "AutoTokenizer", config=self.config)
+        return self._new_tokenizer()
+
+    def _new_tokenizer(self, subfolder: str = "") -> Any:
+        where = {"subfolder": subfolder} if subfolder else {"config": self.config}
+        tokenizer = self._load("tokenizer", "AutoTokenizer", **where)
         # With no tokenizer files, transformers builds one that has only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise SurgeryError(f"{self.source.name} has no tokenizer.", _cure("tokenizer"))
@@ -65,19 +71,26 @@ class Preprocessors:
             return load(self.source.name, **arguments, **self.source.hub_arguments)
 
     @cached_property
-    def to_save(self) -> tuple[list[Any], list[Path]]:
-        """The objects and the files that the output needs."""
-        has_tokenizer = any(map(self.source.file, _TOKENIZER_FILES))
+    def to_save(self) -> tuple[dict[str, Any], list[Path]]:
+        """The tokenizer of each subfolder, and the files, that the output needs.
+
+        The tokenizers are new, since one that has been called would save that call's truncation.
+        """
         files = list(filter(None, map(self.source.file, _PROCESSOR_FILES)))
-        return [self.tokenizer] if has_tokenizer else [], files
+        folders = [""] if any(map(self.source.file, _TOKENIZER_FILES)) else []
+        if files:
+            folders += [
+                f for f in _FURTHER_TOKENIZERS if self.source.file(f"{f}/tokenizer_config.json")
+            ]
+        return {folder: self._new_tokenizer(folder) for folder in folders}, files
 
     def save(self, folder: Path) -> None:
         tokenizers, files = self.to_save
-        for tokenizer in tokenizers:
+        for subfolder, tokenizer in tokenizers.items():
             if is_stock(type(tokenizer)):
                 # It would point at code that was not used, and is not copied.
                 tokenizer.init_kwargs.pop("auto_map", None)
-            tokenizer.save_pretrained(folder)
+            tokenizer.save_pretrained(folder / subfolder)
         for path in files:
             shutil.copyfile(path, folder / path.name)
             for auto in (self.source.read_json(path.name) or {}).get("auto_map", ()):

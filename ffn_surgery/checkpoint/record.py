@@ -12,7 +12,7 @@ from ffn_surgery.checkpoint.load import Loader, weights_sha256
 from ffn_surgery.checkpoint.output import remembered_original
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import Options
-from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.errors import SurgeryError, explained, require_format
 from ffn_surgery.report.schema import FORMAT_VERSION, REPORT_NAME, Report
 
 _GIVE_ORIGINAL = "Give --original the hub name or folder of the model that was converted."
@@ -41,11 +41,10 @@ class Converted:
                 "Copy that file from the folder that `convert` wrote.",
             )
         with explained(f"The record of {name} is damaged", "Copy the folder again."):
-            if (
-                stored["format_version"] > FORMAT_VERSION
-                or source.config["swiglu"]["format_version"] > modeling_swiglu.FORMAT_VERSION
-            ):
-                raise SurgeryError(f"{name} is in a newer format.", "Upgrade ffn_surgery.")
+            require_format(stored["format_version"], FORMAT_VERSION, name)
+            require_format(
+                source.config["swiglu"]["format_version"], modeling_swiglu.FORMAT_VERSION, name
+            )
             return cls(Loader(source), Report.model_validate(stored))
 
     def local_original(self) -> Path | None:

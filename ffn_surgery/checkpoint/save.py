@@ -104,20 +104,23 @@ def _write(
         for class_ in {loader.classes.config, *loader.classes.heads.values()}:
             if not is_stock(class_):
                 custom_object_save(class_, folder)
-    if plan is None:
-        return
+    _write_config(loader.classes, plan, folder)
 
-    config = json.loads((folder / "config.json").read_bytes())
-    config["swiglu"] = {"format_version": modeling_swiglu.FORMAT_VERSION}
-    if custom:
-        config |= _write_classes(loader.classes, folder)
-        config["swiglu"] |= {
-            "own_code": loader.classes.own_code,
-            "blocks": [site.spec() for site in plan.sites],
-        }
-    else:
+
+def _write_config(classes: Classes, plan: Plan | None, folder: Path) -> None:
+    # transformers leaves the folder that each part of a composite model was loaded from.
+    config = json.loads(
+        (folder / "config.json").read_bytes(),
+        object_hook=lambda part: {key: part[key] for key in part if key != "_name_or_path"},
+    )
+    ours = {"format_version": modeling_swiglu.FORMAT_VERSION}
+    if plan and plan.format == CUSTOM:
+        config |= _write_classes(classes, folder)
+        blocks = [site.spec() for site in plan.sites]
+        config["swiglu"] = ours | {"own_code": classes.own_code, "blocks": blocks}
+    elif plan:
         config.pop("auto_map", None)
-        config["swiglu"]["native"] = plan.format
+        config["swiglu"] = ours | {"native": plan.format}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 

@@ -98,10 +98,12 @@ class SentenceModules:
     def save(self, folder: Path) -> None:
         for path in filter(None, map(self.source.file, _SETTINGS)):
             shutil.copyfile(path, folder / path.name)
+        # The export is loaded with its code, so it may hold none that the user did not trust.
+        left_out = _PICKLES if self.source.trust_remote_code else (*_PICKLES, "*.py")
         for _, module in self.modules:
             (folder / module.name).mkdir(exist_ok=True)
             for path in module.rglob("*"):
-                if path.is_file() and not any(map(path.match, _PICKLES)):
+                if path.is_file() and not any(map(path.match, left_out)):
                     copy = folder / module.name / path.relative_to(module)
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, copy)

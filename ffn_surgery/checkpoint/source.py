@@ -2,22 +2,28 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from http import HTTPStatus
 from math import prod
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import safe_open
 from transformers.utils import cached_file
 
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.progress import log
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _LICENCE_FILES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"
 _INHERITED = "license", "license_name", "license_link", "language", "pipeline_tag"
+# Without any other file that it needs, a command fails.
+_MISSED_QUIETLY = "modules.json", "README.md"
 _UNQUANTISED = "Convert the full-precision checkpoint that it was made from, then quantise that."
 
 
@@ -42,9 +48,12 @@ class Source:
             config = cached_file(
                 name, "config.json", revision=revision, _raise_exceptions_for_missing_entries=False
             )
-        if config is None and source.file("adapter_config.json"):
-            raise _adapter_error(name)
         if config is None:
+            adapter = None
+            with suppress(SurgeryError):
+                adapter = source.file("adapter_config.json")
+            if adapter:
+                raise _adapter_error(name)
             raise SurgeryError(
                 f"Cannot find the model {name}: there is no config.json in a folder or hub "
                 "repository of that name.",
@@ -53,6 +62,12 @@ class Source:
         source = cls(name, None if path.exists() else Path(config).parent.name, trust_remote_code)
         if source.file("adapter_config.json"):
             raise _adapter_error(name)
+        if "configuration_files" in source.config:
+            # transformers would read another config, which may name other weights, even pickles.
+            raise SurgeryError(
+                f"The config.json of {name} points at others, in `configuration_files`.",
+                "Copy the one that applies over config.json, without that key.",
+            )
         if source.config.get("quantization_config") or source.config.get("quantization"):
             raise SurgeryError(f"{name} is quantised.", _UNQUANTISED)
         return source
@@ -76,15 +91,36 @@ class Source:
 
     def file(self, name: str) -> Path | None:
         """The local path of one of the checkpoint's files, downloaded if need be."""
-        with explained(f"Cannot fetch {name} of {self.name}", "Check your connection."):
-            found = cached_file(
-                self.name,
-                name,
-                revision=self.revision,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-            )
-        return Path(found) if found else None
+        if Path(self.name).is_dir():
+            return path if (path := Path(self.name, name)).is_file() else None
+        if name not in self._fetched:
+            self._fetched[name] = self._fetch(name)
+        return self._fetched[name]
+
+    @cached_property
+    def _fetched(self) -> dict[str, Path | None]:
+        return {}
+
+    def _fetch(self, name: str) -> Path | None:
+        # Besides a path and None, it may answer that the file is known not to exist.
+        if cached := try_to_load_from_cache(self.name, name, revision=self.revision):
+            return Path(cached) if isinstance(cached, str) else None
+        if is_offline_mode():
+            if name in _MISSED_QUIETLY:
+                log(f"Offline, and {name} of {self.name} is not cached: it is taken to have none.")
+            return None
+        cure = "Check your connection. To use only what is cached, set HF_HUB_OFFLINE=1."
+        with explained(f"Cannot fetch {name} of {self.name}", cure):
+            try:
+                return Path(hf_hub_download(self.name, name, revision=self.revision))
+            except EntryNotFoundError as error:
+                # A mirror's plain 404 is reported as a failure to connect.
+                answer = getattr(error, "response", None) or getattr(
+                    error.__cause__, "response", None
+                )
+                if getattr(answer, "status_code", None) != HTTPStatus.NOT_FOUND:
+                    raise
+        return None
 
     def read_json(self, name: str, kind: type = dict) -> Any:
         if (path := self.file(name)) is None:
@@ -123,9 +159,9 @@ class Source:
         with explained(f"The header of the model card {path} is damaged", "Mend or remove it."):
             header = ModelCard(path.read_text("utf-8-sig", "replace"), True).data.to_dict()
         return {
-            key: [*map(str, value)] if isinstance(value, list) else str(value)
+            key: [*map(_as_text, value)] if isinstance(value, list) else _as_text(value)
             for key in _INHERITED
-            if (value := header.get(key))
+            if (value := header.get(key)) not in (None, "", [])
         }
 
     def _shard(self, name: str) -> Path:
@@ -156,6 +192,11 @@ class Source:
                 f"{self.name} stores {commonest} weights, so it looks quantised.", _UNQUANTISED
             )
         return _DTYPES[commonest]
+
+
+def _as_text(value: object) -> str:
+    """YAML reads `no`, the code of Norwegian, as false."""
+    return "no" if value is False else str(value)
 
 
 def _adapter_error(name: str) -> SurgeryError:

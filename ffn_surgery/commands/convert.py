@@ -10,7 +10,7 @@ from ffn_surgery.checkpoint.native import as_native
 from ffn_surgery.checkpoint.output import Output
 from ffn_surgery.checkpoint.save import save
 from ffn_surgery.checkpoint.source import Source
-from ffn_surgery.config import ConvertOptions
+from ffn_surgery.config import INCIDENTAL, ConvertOptions
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.journal import Journal
 from ffn_surgery.memory import available_memory
@@ -33,7 +33,7 @@ from ffn_surgery.training.launch import joined, launched_processes, processes_he
 from ffn_surgery.version import __version__
 
 # A run resumes even if these changed. The weights and the data count by their content.
-_MAY_DIFFER = {"model", "revision", "out", "data", "memory", "device", "sample", "base_model"}
+_MAY_DIFFER = INCIDENTAL | {"model", "revision", "data"}
 
 
 def run(options: ConvertOptions) -> Report:

@@ -7,17 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ffn_surgery.checkpoint.output import Output, locked
-from ffn_surgery.config import RunOptions
-from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.config import INCIDENTAL, RunOptions, differences
+from ffn_surgery.data.sources import may_share_rows
+from ffn_surgery.errors import SurgeryError, explained, require_format
 from ffn_surgery.progress import is_main_process, log
 
 _FORMAT_VERSION = 1
 _RESULTS = {"convert": "converted", "recover": "recovered", "evaluate": "evaluation.json"}
-# None of these changes a finished result.
-_MAY_DIFFER = {
-    *("converted", "out", "evaluation", "trust_remote_code", "device", "memory"),
-    *("activation_checkpointing", "compile", "checkpoint_minutes", "keep_checkpoints", "tracker"),
-}
+_MAY_DIFFER = INCIDENTAL | {"converted", "evaluation"}
 
 
 class Steps:
@@ -26,11 +23,8 @@ class Steps:
     def __init__(self, run: RunOptions) -> None:
         self._output = Output(Path(run.out).resolve())
         converted, recovered, evaluation, out = (str(self.result(name)) for name in run.steps)
-        training = [
-            (run.steps[name].data, run.steps[name].split) for name in ("convert", "recover")
-        ]
-        data, split = run.steps["evaluate"].data, run.steps["evaluate"].split
-        is_a_test = data is None or (data, split) not in training
+        test, training = run.steps["evaluate"], (run.steps["convert"], run.steps["recover"])
+        is_a_test = not any(may_share_rows(test, each) for each in training)
         places: dict[str, dict[str, Any]] = {
             "convert": {"out": converted},
             "recover": {"converted": converted, "out": recovered, "revision": None},
@@ -64,7 +58,7 @@ class Steps:
 
     def take(self, command: str, work: Callable[[Any], object]) -> None:
         """Do the step, unless it is done. An evaluation is cheap, so a stale one is redone."""
-        if self.is_finished("export") or (self.is_finished(command) and not self._changes(command)):
+        if self._stands(command) or (self.is_finished(command) and not self._changes(command)):
             log(f"`{command}` is finished already.")
             return
         log(f"Running `{command}`")
@@ -74,36 +68,30 @@ class Steps:
             self._write_stamp(command)
         work(self.options[command])
 
+    def _stands(self, command: str) -> bool:
+        """It is finished, or what was made from it is. Then it may have been deleted."""
+        made_from_it = {"convert": ("convert", "recover"), "recover": ("recover",)}.get(command, ())
+        return any(map(self.is_finished, (*made_from_it, "export")))
+
     def _require_same_options(self) -> None:
-        exported = self.is_finished("export")
-        if self.is_finished("recover") and not (exported or self.is_finished("convert")):
-            raise SurgeryError(
-                f"{self.result('recover')} came from a conversion that is gone.",
-                "Delete it too, or give another `out`.",
-            )
         names = list(self.options)
         for index, command in enumerate(names):
-            stands = exported or (self.is_finished(command) and command != "evaluate")
-            if stands and (changes := self._changes(command)):
-                later = [str(self.result(n)) for n in names[index:] if self.result(n).is_dir()]
+            if self._stands(command) and (changes := self._changes(command)):
+                later = [self.result(name) for name in names[index:]]
+                if command == "convert":
+                    later.append(Output(self.result("recover")).checkpoints)
+                stale = [str(path) for path in later if path.is_dir()]
                 raise SurgeryError(
-                    f"`{command}` was finished with other options:{''.join(changes)}",
-                    f"Give another `out`, or to redo it, delete {' and '.join(later)}.",
+                    f"`{command}` was finished with other options:{changes}",
+                    f"Give another `out`, or to redo it, delete {' and '.join(stale)}.",
                 )
 
-    def _changes(self, command: str) -> list[str]:
-        stamp, now = self._stamp(command), self._described(command)
+    def _changes(self, command: str) -> str:
+        stamp = self._stamp(command)
         with explained(f"{stamp} is damaged", "Give another `out`."):
             stored = json.loads(stamp.read_bytes())
-            if stored["format_version"] > _FORMAT_VERSION:
-                raise SurgeryError(f"{stamp} is in a newer format.", "Upgrade ffn_surgery.")
-            # An option that is newer than the stamp is not held against it.
-            then = now | stored["options"]
-        return [
-            f"\n  {name}: {then[name]!r} -> {now[name]!r}"
-            for name in now
-            if then[name] != now[name]
-        ]
+            require_format(stored["format_version"], _FORMAT_VERSION, stamp)
+            return differences(stored["options"], self._described(command))
 
     def _described(self, command: str) -> dict[str, Any]:
         described = self.options[command].model_dump(mode="json", exclude=_MAY_DIFFER)

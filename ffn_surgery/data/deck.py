@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ffn_surgery.config import DataOptions
-from ffn_surgery.data.sample import CHARACTERS_PER_TOKEN, Sample
+from ffn_surgery.data.sample import CHARACTERS_PER_TOKEN, Reservoir
 from ffn_surgery.data.sources import is_local
 from ffn_surgery.errors import explained
 from ffn_surgery.team import SOLO, Team
@@ -115,7 +115,9 @@ class Deck(Generic[Item]):
         self._latest: list[_Stretch] = []
 
         def begin() -> tuple[list[Item], int, Fingerprint]:
-            reserve: Sample[Item] = Sample("held out", deal.held_out_tokens * CHARACTERS_PER_TOKEN)
+            reserve: Reservoir[Item] = Reservoir(
+                "held out", deal.held_out_tokens * CHARACTERS_PER_TOKEN
+            )
             first = self._read(0, Fingerprint(), reserve)
             return list(reserve), first.end, first.read
 
@@ -156,12 +158,12 @@ class Deck(Generic[Item]):
         lead = ITEMS_AT_ONCE * self._deal.team.size
         while place >= (last := self._latest[-1]).end and not last.is_last:
             self._latest = [each for each in self._latest if each.end >= place - lead]
-            self._read(last.end, last.read, Sample("", 0))
+            self._read(last.end, last.read, Reservoir("", 0))
         return next((each for each in self._latest if place < each.end), last)
 
-    def _read(self, start: int, before: Fingerprint, reserve: Sample[Item]) -> _Stretch:
+    def _read(self, start: int, before: Fingerprint, reserve: Reservoir[Item]) -> _Stretch:
         deal, spool, read = self._deal, _Spool(self._deal.folder), before
-        pool: Sample[Any] = Sample(self._salt, self._tokens * CHARACTERS_PER_TOKEN, spool.put)
+        pool: Reservoir[Any] = Reservoir(self._salt, self._tokens * CHARACTERS_PER_TOKEN, spool.put)
         lacking, is_last = (deal.tokens + deal.held_out_tokens) * CHARACTERS_PER_TOKEN, True
         for card in self._cards:
             if not self._is_local and lacking <= 0 and read.size - before.size >= STRETCH_BYTES:

@@ -64,12 +64,10 @@ def with_paths(row: Row, folder: Path) -> Row:
 
 def dataset_rows(dataset: Any) -> Iterator[Row]:
     """Media stay undecoded."""
-    features = dataset.features or {}
-    items = {key: getattr(each, "feature", each) for key, each in features.items()}
-    names = {key: each.names for key, each in items.items() if hasattr(each, "names")}
+    coded = {name: each for name, each in (dataset.features or {}).items() if _is_coded(each)}
     for table in dataset.with_format("arrow").iter(batch_size=200):
         for stored in table.to_pylist():
-            yield _flattened(stored | {key: _named(stored[key], names[key]) for key in names})
+            yield _flattened(_decoded(stored, coded))
 
 
 def _flattened(stored: Row) -> Row:
@@ -83,11 +81,27 @@ def _flattened(stored: Row) -> Row:
     return row
 
 
-def _named(value: Any, names: list[str]) -> Any:
-    if isinstance(value, list):
-        return [_named(item, names) for item in value]
-    if value is None or not 0 <= value < len(names):
+def _is_coded(feature: Any) -> bool:
+    """Whether Arrow holds any part of it as a class's number, or as JSON."""
+    from datasets import ClassLabel, Json
+
+    if isinstance(feature, dict):
+        return any(map(_is_coded, feature.values()))
+    inner = getattr(feature, "feature", None)
+    return isinstance(feature, ClassLabel | Json) or (inner is not None and _is_coded(inner))
+
+
+def _decoded(value: Any, feature: Any) -> Any:
+    if value is None or not _is_coded(feature):
+        return value
+    if isinstance(feature, dict):
+        return {name: _decoded(part, feature.get(name)) for name, part in value.items()}
+    if hasattr(feature, "feature"):
+        return [_decoded(item, feature.feature) for item in value]
+    if not hasattr(feature, "names"):
+        return feature.decode_example(value)
+    if not 0 <= value < len(feature.names):
         return None
     index = ClassIndex(value)
-    index.name = names[value]
+    index.name = feature.names[value]
     return index

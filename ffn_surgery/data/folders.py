@@ -19,13 +19,17 @@ _SPLITS = {
 _NOT_DATA = "readme", "license", "licence", "notice", "sources", "dataset_info", "dataset_infos"
 
 
+def usual_name(split: str) -> str:
+    return next((name for name, others in _SPLITS.items() if split.lower() in others), split)
+
+
 def choose_split(available: list[str], options: DataOptions) -> str:
     """--split under any of its usual names, or else the command's usual split, or the only one."""
     if options.split is None and len(available) == 1:
         return available[0]
     wanted = [options.split] if options.split else options.usual_splits
     for split in wanted:
-        synonyms = next((names for names in _SPLITS.values() if split.lower() in names), ())
+        synonyms = _SPLITS.get(usual_name(split), ())
         if found := next((name for name in (split, *synonyms) if name in available), None):
             if options.split is None:
                 log(f"Reading the split `{found}`; --split chooses another.")

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +35,11 @@ def lines(path: Path) -> Iterator[str]:
 def json_rows(path: Path) -> Iterator[dict[str, Any]]:
     """From one object to a line, or from one array of rows or one object of columns."""
     filled = ((number, line) for number, line in enumerate(lines(path), 1) if line.strip())
-    if not (first := next(filled, None)):
+    if not (head := list(islice(filled, 2))):
         return
-    opening = first[1].strip()
-    if opening.startswith("{") and opening.endswith("}"):
-        values: Iterator[Any] = (
-            _parsed(line, f"Line {n} of {path}") for n, line in chain([first], filled)
-        )
-    else:
-        values = _of_document(chain([opening], (line for _, line in filled)), path)
+    opening, values = head[0][1].strip(), _of_document(path)
+    if len(head) > 1 and opening.startswith("{") and opening.endswith("}"):
+        values = (_parsed(line, f"Line {n} of {path}") for n, line in chain(head, filled))
     for value in values:
         if not isinstance(value, dict | str):
             raise SurgeryError(
@@ -52,16 +48,18 @@ def json_rows(path: Path) -> Iterator[dict[str, Any]]:
         yield value if isinstance(value, dict) else {"text": value}
 
 
-def _of_document(parts: Iterator[str], path: Path) -> Iterator[Any]:
+def _of_document(path: Path) -> Iterator[Any]:
     kept, room = [], LONGEST_ROW
-    for part in parts:
+    for part in lines(path):
         if (room := room - len(part)) < 0:
             raise SurgeryError(
                 f"{path} is one JSON value of over {LONGEST_ROW:,} characters.", _ONE_TO_A_LINE
             )
         kept.append(part)
     document = _parsed("".join(kept), str(path))
-    if isinstance(document, dict) and all(isinstance(each, list) for each in document.values()):
+    is_json_lines = ".json" not in map(str.lower, path.suffixes)
+    columns = document.values() if isinstance(document, dict) and not is_json_lines else [None]
+    if all(isinstance(each, list) for each in columns):
         rows = zip(*document.values(), strict=True)
         document = [dict(zip(document, row, strict=True)) for row in rows]
     yield from document if isinstance(document, list) else [document]

@@ -14,7 +14,7 @@ CHARACTERS_AT_ONCE = 1 << 18
 LARGEST_HELD_OUT_SHARE = 0.1
 
 
-class Sample(Generic[Item]):
+class Reservoir(Generic[Item]):
     """Keeps the items with the lowest salted hash, until their sizes fill `room`.
 
     The result depends on neither the order of the items nor how often each is repeated. What is

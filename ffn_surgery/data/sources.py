@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.columns import Columns
@@ -19,7 +21,7 @@ from ffn_surgery.data.files import (
     format_of,
     with_paths,
 )
-from ffn_surgery.data.folders import choose_split, files_of_split, media_rows
+from ffn_surgery.data.folders import choose_split, files_of_split, media_rows, usual_name
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.progress import log
 
@@ -42,6 +44,17 @@ def is_local(source: str) -> bool:
 def public_name(source: str) -> str:
     """What a published report may say of the data: no local path."""
     return f"local {'folder' if Path(source).is_dir() else 'file'}" if is_local(source) else source
+
+
+def may_share_rows(test: DataOptions, training: DataOptions) -> bool:
+    """Only a different source, or a split that was asked for by name, is sure to be other rows."""
+
+    def named(options: DataOptions) -> tuple[object, ...]:
+        if (path := Path(options.data or "")).is_file():
+            return (path.resolve(),)
+        return path.resolve(), options.data_config, usual_name(options.split or "train")
+
+    return bool(test.data and training.data) and named(test) == named(training)
 
 
 def no_text(source: str) -> SurgeryError:
@@ -102,21 +115,30 @@ def _dataset(source: str, options: DataOptions) -> tuple[Iterator[Row], bool]:
 
     path = Path(source)
     cure = "Check the name or path, and --data-config and --split if the dataset has them."
-    with explained(f"Cannot open the dataset {source}", cure):
+    with explained(f"Cannot open the dataset {source}", cure), _without_unpickling():
         location = str(path.resolve()) if path.exists() else source
         dataset: Any
         if path.exists() and _is_saved_dataset(path):
+            if options.data_config:
+                raise SurgeryError(f"{source} has no configurations.", "Leave out --data-config.")
             dataset = datasets.load_from_disk(location)
         else:
             dataset = datasets.load_dataset(location, options.data_config, streaming=True)
-    if isinstance(dataset, dict):
-        dataset = dataset[choose_split(list(dataset), options)]
+    splits = dataset if isinstance(dataset, dict) else {str(dataset.split or "train"): dataset}
+    dataset = splits[choose_split(list(splits), options)]
     lines = dataset.info.builder_name == "text"
     if not path.exists() and not lines and options.shuffles_shards:
         dataset = dataset.shuffle(seed=options.seed, buffer_size=1)
 
     def rows() -> Iterator[Row]:
-        with explained(f"Cannot read {source}", ACCEPTED):
+        with explained(f"Cannot read {source}", ACCEPTED), _without_unpickling():
             yield from dataset_rows(dataset)
 
     return rows(), lines
+
+
+def _without_unpickling() -> AbstractContextManager[Any]:
+    """`datasets` would pass the .pth members of a WebDataset to `torch.load`."""
+    from datasets.packaged_modules.webdataset.webdataset import WebDataset
+
+    return patch.dict(WebDataset.DECODERS, pth=bytes)

@@ -10,6 +10,7 @@ from ffn_surgery.report.chart import Chart
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.schema import Provenance, Report, Stage
 from ffn_surgery.report.tables import Table, Verbatim
+from ffn_surgery.surgery.site import CUSTOM
 from ffn_surgery.tasks.embedding import Embedding
 
 _GATES = {
@@ -115,7 +116,8 @@ def _curves(report: Report) -> Iterator[Part]:
 
 def _replaced(report: Report) -> Iterator[Part]:
     yield Heading("What was replaced")
-    yield "The exact width is the one at which a block has as many parameters as its MLP had."
+    if report.stages[0].options.get("width") is None:
+        yield "The exact width is the one at which a block has as many parameters as its MLP had."
     yield tables.sites_table(report.plan)
     yield from tables.skipped_lines(report.plan)
 
@@ -132,7 +134,9 @@ def _blocks(report: Report) -> Iterator[Part]:
 
 def _loading(report: Report) -> Iterator[Part]:
     yield Heading("Loading it")
-    has_code = report.plan.format == "custom" and not report.is_control
+    has_code = report.plan.format == CUSTOM
+    if report.is_control:
+        has_code = report.last_fit.options["trust_remote_code"]
     arguments = "FOLDER_OR_HUB_NAME" + ", trust_remote_code=True" * has_code
     library, name, call = "transformers", report.origin.auto_class, ".from_pretrained"
     if is_sentence_model(report):
@@ -159,7 +163,7 @@ def _repeating(report: Report) -> Iterator[Part]:
 def _data(step: Provenance) -> str:
     if not step.data:
         return ""
-    whole = f", which has {step.fingerprint}" if step.fingerprint else ""
+    whole = f", drawn from {step.fingerprint}" if step.fingerprint else ""
     return ". ".join([f"{step.tokens:,} tokens from {step.data}{whole}", *tables.rows_lines(step)])
 
 

@@ -58,7 +58,9 @@ def _flags(command: str, step: Provenance) -> Iterator[str]:
         yield from ("--data", data)
     if step.prefixed:
         yield from ("--prefix", "PREFIX")
-    for name, value in step.options.items():
+    # Without data, `evaluate` has a smaller budget than its option says.
+    budget = {"tokens": step.tokens} if command == "evaluate" and not data else {}
+    for name, value in (step.options | budget).items():
         # The default of --tokens depends on the model.
         is_default = name in fields and value == fields[name].default and name != "tokens"
         if name in _LEFT_OUT or is_default or value is None:

@@ -17,10 +17,13 @@ def outputs(task: Task, model: Any, samples: Sequence[Sample]) -> list[str]:
     """Not every model can write, and hours of work are not thrown away for that."""
     try:
         with explained("The report has no sample outputs", ""):
-            return task.describe(model, [each.example for each in samples]) if samples else []
+            texts = task.describe(model, [each.example for each in samples]) if samples else []
     except SurgeryError as error:
         log(error.cause)
         return []
+    # A model that writes may copy what it reads.
+    private = task.options.prefix.strip()
+    return [text.replace(private, "PREFIX") for text in texts] if private else texts
 
 
 def side_by_side(

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field
 
 from ffn_surgery.config import Options
-from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.errors import explained, require_format
 from ffn_surgery.surgery.site import BlockFit, Plan, Record
 from ffn_surgery.version import __version__
 
@@ -99,8 +99,7 @@ class Evaluation(Provenance, _File):
     def read(cls, path: Path) -> Self:
         with explained(f"Cannot read {path}", "Give a file that `evaluate --json` printed."):
             stored = json.loads(path.read_bytes())
-            if stored["format_version"] > FORMAT_VERSION:
-                raise SurgeryError(f"{path} is in a newer format.", "Upgrade ffn_surgery.")
+            require_format(stored["format_version"], FORMAT_VERSION, path)
             return cls.model_validate(stored)
 
 

@@ -23,7 +23,7 @@ from ffn_surgery.progress import log
 from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
 from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.losses import NEXT_TOKEN_KL
-from ffn_surgery.tasks.samples import OPENINGS, Sample
+from ffn_surgery.tasks.samples import openings
 from ffn_surgery.tasks.sampling import sample_tokens
 from ffn_surgery.tasks.task import Prepare, TokenTask
 from ffn_surgery.team import Team
@@ -50,7 +50,11 @@ class CausalLM(TokenTask):
 
     def read(self, demand: Demand) -> Prepare:
         length = self.max_length(self.config.get_text_config())
-        samples = self._samples()
+        samples = (
+            openings(self.options.sample, self._prompt)
+            if isinstance(self.options, FitOptions)
+            else []
+        )
         corpus = self._from_data(demand, length) if self.options.data else None
 
         def prepare(model: Any, team: Team) -> Corpus:
@@ -64,18 +68,8 @@ class CausalLM(TokenTask):
             continuation(model, each.inputs, self.tokenizer, _SAMPLE_TOKENS) for each in examples
         ]
 
-    def _samples(self) -> list[Sample]:
-        def sample(text: str) -> Sample:
-            if not (ids := self._ids([text])[0]):
-                raise SurgeryError("A --sample is empty.", "Give it some text to continue.")
-            fed = self.checked_ids(torch.tensor([self._opening() + ids]))
-            return Sample(
-                text,
-                Example({"input_ids": fed, "attention_mask": torch.ones_like(fed)}, fed.numel()),
-            )
-
-        options = self.options
-        return [*map(sample, options.sample or OPENINGS)] if isinstance(options, FitOptions) else []
+    def _prompt(self, text: str) -> Tensor:
+        return self.checked_ids(torch.tensor(self._opening() + self._ids([text])[0]))
 
     @torch.no_grad()
     def _check(self, model: Any, length: int) -> None:

@@ -24,6 +24,7 @@ class MaskedLM(RowTask, TokenTask):
     name = "masked language modelling"
     pair_names = PAIR_NAMES
     target_names = ()
+    repeats_input = True
 
     def encode(self, row: Row, layout: Layout) -> list[Example]:
         """The same text always has the same tokens hidden, so figures can be compared."""

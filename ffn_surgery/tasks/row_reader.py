@@ -50,7 +50,9 @@ class RowReader:
             raise SurgeryError("The data has no column of labels.", "Give --target-column.")
         self.samples: list[Sample] = []
         if isinstance(self.options, FitOptions):
-            self.samples = row_samples(self.options.sample, task.for_samples(layout), task.encode)
+            self.samples = row_samples(
+                self.options.sample, task.for_samples(layout), task.encode_sample
+            )
         deal, self.drawing = demand.deal(self.options.tokens), Drawing(self._encoded)
         self.deck = select_rows(
             self._rows(), layout.inputs, layout.target, self.options, deal, self._least_tokens()
@@ -73,7 +75,7 @@ class RowReader:
             seen := self.deck.first_read.items
         ):
             log(f"Measuring on {used:,} of {seen:,} rows; --tokens sets that.")
-        if task.hides_input and not self.samples:
+        if task.hides_input and layout.media and not self.samples:
             self.samples = unnamed(self.held_out)
 
     def corpus(self, model: Any, team: Team) -> Corpus:

@@ -31,6 +31,8 @@ class RowTask(Task):
     twos_share: ClassVar[float] = 0.0
     # Whether what `describe` says of a row of the data could be published. A transcript could not.
     hides_input: ClassVar[bool] = False
+    # Whether it quotes the tokens that the model was fed.
+    repeats_input: ClassVar[bool] = False
 
     @cached_property
     def media(self) -> list[str]:
@@ -85,6 +87,14 @@ class RowTask(Task):
 
     def for_samples(self, layout: Layout) -> Layout:
         return replace(layout, target=None)
+
+    def encode_sample(self, row: Row, layout: Layout) -> list[Example]:
+        if not self.repeats_input:
+            return self.encode(row, layout)
+        # The prefix is private.
+        return type(self)(self.subject, self.options.model_copy(update={"prefix": ""})).encode(
+            row, layout
+        )
 
     def prefix(self) -> str:
         return self.options.prefix

@@ -1,8 +1,12 @@
 """The inputs whose outputs a report shows side by side. None is a row of the user's data."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import SurgeryError, explained
@@ -10,7 +14,7 @@ from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.layout import Layout
 
 SEPARATOR = "||"
-OPENINGS = "The oldest bridge in the city", "To make good bread, you need", "In 1969, engineers at"
+_OPENINGS = "The oldest bridge in the city", "To make good bread, you need", "In 1969, engineers at"
 _TEXTS = (
     "The train from Paris reached Berlin two hours late.",
     "Maria Lopez said that the new library is wonderful.",
@@ -34,9 +38,32 @@ def row_samples(
     """Those that the user gave, or else our own if the model reads text alone."""
     if layout.tensors and given:
         raise SurgeryError("--sample cannot stand for rows of arrays.", "Leave it out.")
-    if not given and not (layout.media or layout.tensors):
-        given = _PAIRS if len(layout.texts) == 2 else _TEXTS
-    return [_sample(text, layout, encode) for text in given]
+    ours = () if layout.media or layout.tensors else _PAIRS if len(layout.texts) == 2 else _TEXTS
+    return _chosen(given, ours, lambda text: _sample(text, layout, encode))
+
+
+def openings(given: Sequence[str], encode: Callable[[str], Tensor]) -> list[Sample]:
+    """For a model that continues a text."""
+
+    def sample(text: str) -> Sample:
+        if not (ids := encode(text)[None]).numel():
+            raise SurgeryError(f"The sample `{text}` has no tokens.", "Give a text to continue.")
+        return Sample(
+            text, Example({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, ids.numel())
+        )
+
+    return _chosen(given, _OPENINGS, sample)
+
+
+def _chosen(
+    given: Sequence[str], ours: Sequence[str], make: Callable[[str], Sample]
+) -> list[Sample]:
+    if given:
+        return [*map(make, given)]
+    # A model of proteins, say, cannot read ours.
+    with suppress(SurgeryError):
+        return [*map(make, ours)]
+    return []
 
 
 def unnamed(held_out: Sequence[Example]) -> list[Sample]:

@@ -166,7 +166,10 @@ class Seq2Seq(RowTask, TokenTask):
         longest = min(_LONGEST_WRITTEN, self.target_length - 5)
         if not self.media:
             longest = min(longest, 2 * source["input_ids"].shape[1] + 16)
-        if hasattr(self.tokenizer, "tgt_lang"):
+        if hasattr(model.generation_config, "text_decoder_lang_to_code_id"):
+            # SeamlessM4T's own `generate` puts in the language.
+            settings |= {"tgt_lang": self.tokenizer.tgt_lang}
+        elif hasattr(self.tokenizer, "tgt_lang"):
             first, *rest = self.tokenizer(text_target="").input_ids
             # The language's token leads the target, except in the first mBART, where it ends it.
             leads = first != self.tokenizer.eos_token_id

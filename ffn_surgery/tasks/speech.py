@@ -75,7 +75,9 @@ class Whisper(SpeechSeq2Seq):
     def _language_token(self, example: Example, model: Any) -> int:
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-        if given := (self.options.language or "").lower():
+        # `generate` keeps to a language that the model was saved with.
+        saved = getattr(model.generation_config, "language", None)
+        if given := (self.options.language or saved or "").lower().strip("<|>"):
             with explained(f"This model lacks the language `{given}`", "Give another --language."):
                 return int(
                     model.generation_config.lang_to_id[f"<|{TO_LANGUAGE_CODE.get(given, given)}|>"]

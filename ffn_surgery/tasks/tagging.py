@@ -26,6 +26,7 @@ from ffn_surgery.tasks.task import PositionClasses, labelled
 class Tagging(RowTask, PositionClasses):
     name = "token classification"
     target_names = "ner_tags", "tags", "labels", "label"
+    repeats_input = True
 
     def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
         words = None if self.options.text_column else columns.find("tokens", "words")

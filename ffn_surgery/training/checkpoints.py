@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ffn_surgery.checkpoint.output import CHECKPOINTS
-from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.errors import explained, require_format
 from ffn_surgery.team import Team
 from ffn_surgery.training.shards import read_parts, sync, write_part
 from ffn_surgery.training.state import FORMAT_VERSION, State
@@ -33,8 +33,7 @@ class Checkpoint:
     def open(cls, folder: Path) -> "Checkpoint":
         with explained(f"The checkpoint {folder} is damaged", _DAMAGED):
             stored = json.loads((folder / _STATE).read_bytes())
-            if stored["format_version"] > FORMAT_VERSION:
-                raise SurgeryError(f"{folder} is in a newer format.", "Upgrade ffn_surgery.")
+            require_format(stored["format_version"], FORMAT_VERSION, folder)
             return cls(folder, State.model_validate(stored))
 
     @classmethod

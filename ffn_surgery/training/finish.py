@@ -1,6 +1,6 @@
 """Make a model of a checkpoint: the model that its run started from, with the trained weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -8,12 +8,19 @@ from transformers import PreTrainedModel
 
 from ffn_surgery.checkpoint.load import Loader, weights_sha256
 from ffn_surgery.checkpoint.output import Output
+from ffn_surgery.checkpoint.save import save
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.memory import available_memory
+from ffn_surgery.precision import round_to
+from ffn_surgery.report.samples import outputs, side_by_side
+from ffn_surgery.report.schema import Report
 from ffn_surgery.scratch import Scratch
 from ffn_surgery.surgery.site import Plan
+from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.training.checkpoints import Checkpoint, named
+from ffn_surgery.training.recovery import Recovery
 from ffn_surgery.training.replica import trained_weights
+from ffn_surgery.training.state import State
 
 GIVE_BASE = "Give --base the converted model that `recover` was run on."
 # The model in float32 and rounded, and the export once it is loaded to be checked.
@@ -37,3 +44,29 @@ def on_cpu(
                 )
             checkpoint.read_into(named("weights", trained_weights(model)))
         yield model, scratch
+
+
+def finish(recovery: Recovery, state: State, samples: Sequence[Sample]) -> Report:
+    """Write the best checkpoint as OUT."""
+    report, output, loader = recovery.converted.report, recovery.output, recovery.student
+    original, dtype = recovery.original, loader.source.dtype
+
+    if not report.origin.card:
+        # Earlier releases did not record it.
+        origin = report.origin.model_copy(update=original.for_the_card)
+        report = report.model_copy(update={"origin": origin})
+
+    def original_outputs() -> list[str]:
+        with on_cpu(original, None, report.plan, output) as (model, _):
+            return outputs(recovery.task, model, samples)
+
+    originals = original_outputs() if samples else []
+    best = Checkpoint.open(recovery.checkpoints.path(state.best_step))
+    with on_cpu(loader, best, report.plan, output) as (model, scratch):
+        round_to(model, dtype)
+        shown = side_by_side(samples, originals, outputs(recovery.task, model, samples))
+        report = report.followed_by(state.but({"after": state.best, "samples": shown}).stage)
+        save(model, loader, report, dtype, output, scratch=scratch)
+    output.publish(original.source.folder)
+    recovery.checkpoints.discard_all()
+    return report

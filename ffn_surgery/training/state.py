@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ffn_surgery.config import RecoverOptions
+from ffn_surgery.config import INCIDENTAL, RecoverOptions, differences
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.report.schema import Metrics, Stage
 from ffn_surgery.surgery.site import Record
@@ -11,12 +11,8 @@ from ffn_surgery.training.feed import Cursor
 FORMAT_VERSION = 1
 SAME_OR_AFRESH = "Give what it began with to resume, or another OUT to start afresh."
 
-# None of these changes the result. The models and the data count by their content.
-_MAY_DIFFER = {
-    *("converted", "revision", "original", "trust_remote_code", "data", "out", "device"),
-    *("accumulation", "activation_checkpointing", "compile"),
-    *("checkpoint_minutes", "keep_checkpoints", "tracker", "sample"),
-}
+# The models and the data count by their content, and the steps by their size.
+_MAY_DIFFER = INCIDENTAL | {"converted", "revision", "original", "data", "accumulation"}
 
 
 class Start(Record):
@@ -57,14 +53,11 @@ def recipe_of(options: RecoverOptions, precision: str) -> dict[str, Any]:
 
 def require_same_recipe(state: State, options: RecoverOptions, precision: str, size: int) -> None:
     """`size` processes may share the steps differently, but not change them."""
-    fields, training = RecoverOptions.model_fields, state.stage.training
-    now = recipe_of(options, precision)
-    # An option that is newer than the checkpoint had its default.
-    then = {name: state.recipe.get(name, name in fields and fields[name].default) for name in now}
+    then, now, training = dict(state.recipe), recipe_of(options, precision), state.stage.training
     if training and options.accumulation not in (None, state.stage.options["accumulation"]):
         then["batches in a step"] = training.batches_per_step
         now["batches in a step"] = (options.accumulation or 1) * size
-    if changes := [f"\n  {n}: {then[n]!r} -> {now[n]!r}" for n in now if then[n] != now[n]]:
+    if changes := differences(then, now):
         raise SurgeryError(
-            f"{options.out}.work holds a run with other options:{''.join(changes)}", SAME_OR_AFRESH
+            f"{options.out}.work holds a run with other options:{changes}", SAME_OR_AFRESH
         )
