@@ -133,3 +133,10 @@ def test_an_out_that_was_filled_since_it_was_checked_is_refused(converted, out):
     shutil.copytree(converted, out)
     with pytest.raises(SurgeryError, match="already holds files"), output.claimed():
         pass
+
+
+def test_the_budget_is_met_when_images_are_smaller_than_the_config_says(tmp_path, out):
+    source, options = kinds.checkpoint("backbone", tmp_path)
+    edit_json(source / "preprocessor_config.json", size={"height": 16, "width": 32})
+    stage = ffn_surgery.convert(source, out, **options, tokens=512, held_out_tokens=64, epochs=0.1)
+    assert stage.last_fit.tokens > 256

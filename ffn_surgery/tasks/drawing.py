@@ -1,8 +1,9 @@
 """Encode just enough of a selection of rows to fill a budget of tokens."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ffn_surgery.data.documents import EMPTY
 from ffn_surgery.data.files import Row
@@ -51,7 +52,7 @@ class Drawing:
             examples += encoded
         return examples
 
-    def make_up(self, rows: Iterable[Row], tokens: float) -> list[Example]:
+    def make_up(self, rows: Iterable[Mapping[str, Any]], tokens: float) -> list[Example]:
         """Examples from rows that the data does not hold, so they are not counted."""
-        made = (Drawn(b"%d" % index, row) for index, row in enumerate(rows))
+        made = (Drawn(b"%d" % index, dict(row)) for index, row in enumerate(rows))
         return Drawing(self.encode).take(made, tokens)

@@ -54,8 +54,9 @@ class RowReader:
                 self.options.sample, task.for_samples(layout), task.encode_sample
             )
         deal, self.drawing = demand.deal(self.options.tokens), Drawing(self._encoded)
+        least = demand.readers.first(self._least_tokens)
         self.deck = select_rows(
-            self._rows(), layout.inputs, layout.target, self.options, deal, self._least_tokens()
+            self._rows(), layout.inputs, layout.target, self.options, deal, least
         )
         self.held_out = self.drawing.take(self.deck.reserve, demand.held_out_tokens)
         self._reserved = frozenset(self.drawing.used)
@@ -131,8 +132,12 @@ class RowReader:
 
     def _least_tokens(self) -> int:
         """A safe guess at what a row gives besides its text."""
-        typical = inputs.example_of(self.probe, self.probe.inputs).tokens
-        return 1 + typical // 3 if self.layout.media or self.layout.tensors else 1
+        if not (self.layout.media or self.layout.tensors):
+            return 1
+        # DINOv2's processor makes images a fifth of the size that its config gives the probe.
+        first = Drawing(self._encoded).make_up(self._table.columns.head, 1)
+        typical = inputs.example_of(self.probe, self.probe.inputs)
+        return 1 + min(example.tokens for example in (typical, *first)) // 3
 
     def _encoded(self, row: Row) -> list[Example]:
         if self.layout.tensors:
