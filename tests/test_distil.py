@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from helpers import plan_of
+from miniature import miniature
 
 from ffn_surgery.config import DataOptions
 from ffn_surgery.journal import Journal
@@ -12,9 +13,10 @@ from ffn_surgery.surgery.distil import distil
 from ffn_surgery.surgery.linears import is_linear
 from ffn_surgery.surgery.probe import find_probe
 from ffn_surgery.surgery.replay import Replay, can_skip_finished
-from ffn_surgery.surgery.rows import corrective_rows
+from ffn_surgery.surgery.rows import aim, corrective_rows
 from ffn_surgery.surgery.sensitivity import sensitivities
 from ffn_surgery.surgery.verify import mlp_at
+from ffn_surgery.tasks.batch import Batch
 from ffn_surgery.tasks.causal_lm import CausalLM, window_batch
 from ffn_surgery.tasks.compare import compare
 from ffn_surgery.tasks.task import Subject
@@ -52,6 +54,23 @@ def test_the_stream_is_the_layers_output_however_the_residual_is_written(model_t
         output = second(activation(first(capture.inputs)))
         assert torch.allclose(capture.stream, expected.flatten(0, 1), atol=1e-5)
         assert torch.allclose(capture.stream, rest.stream + output, atol=1e-5)
+
+
+def test_a_scaled_output_is_aimed_at_the_teachers_stream():
+    model = miniature("dinov2", image_size=64, patch_size=16).requires_grad_(False)
+    scale = model.encoder.layer[0].layer_scale2.lambda1.uniform_(0.5, 1).mul_(-1)
+    scale[0] = 1e-6
+    batch, sites = Batch({"pixel_values": torch.randn(2, 3, 64, 64)}, 2, 34), plan_of(model).sites
+    whole, partial = (Replay(model, [batch], sites, skip_finished=True) for _ in range(2))
+    (wanted,), (rest,) = whole.read(sites[0]), partial.read(sites[0], without_mlp=True)
+    hidden = model(**batch.inputs, output_hidden_states=True).hidden_states[1]
+    torch.testing.assert_close(wanted.stream, hidden.flatten(0, 1))
+    torch.testing.assert_close(aim(wanted, rest.stream, 1), wanted.outputs)
+
+    error = torch.randn_like(rest.stream)
+    change = aim(wanted, rest.stream + error, 1) - wanted.outputs
+    assert (error + scale * change)[:, 1:].norm() < 0.2 * error.norm()
+    assert change[:, 0].abs().max() < 1e-3
 
 
 def test_layers_that_share_an_activation_are_run_one_at_a_time():

@@ -79,7 +79,7 @@ def test_both_views_show_the_whole_record(exported):
     wanted = [
         *(site.first for site in report.plan.sites),
         *(f"{block.refined_error:.4f}" for block in converted.blocks),
-        *(f"{b.ungated_error / b.refined_error - 1:+.0%}" for b in converted.blocks),
+        *(f"{b.ungated_error / b.refined_error - 1:+z.0%}" for b in converted.blocks),
         *(f"{point.kl:.4f}" for point in recovered.curve),
         *(f"{each['perplexity']:.2f}" for each in (recovered.before, recovered.after)),
         f"{report.evaluation.metrics['perplexity']:.2f}",

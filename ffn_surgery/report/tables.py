@@ -68,7 +68,7 @@ def blocks_table(blocks: Sequence[BlockFit]) -> Table:
         [Verbatim(block.path) for block in blocks],
         [f"{block.solved_error:.4f}" for block in blocks],
         _bars([block.refined_error for block in blocks], ".4f"),
-        _bars(rises, "+.0%"),
+        _bars(rises, "+z.0%"),
     )
     headings = "MLP", "error when solved", "when refined", "rise without gating"
     return Table(headings, list(zip(*columns, strict=True)))

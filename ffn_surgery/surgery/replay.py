@@ -34,6 +34,8 @@ class Capture(NamedTuple):
     inputs: Tensor
     outputs: Tensor
     stream: Tensor
+    # (d,), if the output is multiplied by it before it is added.
+    scale: Tensor | None
 
 
 class _LayerDone(BaseException):
@@ -192,7 +194,7 @@ class Replay:
                 f"{site.first} runs {len(inputs)} times on some inputs, and once on others.",
                 REPORT_IT,
             )
-        return Capture(inputs[0], outputs[0], watch.stream.reshape(inputs[0].shape))
+        return Capture(inputs[0], outputs[0], watch.stream.reshape(inputs[0].shape), watch.scale)
 
 
 def _sketch(rows: Tensor) -> Tensor:

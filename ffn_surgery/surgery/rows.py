@@ -10,13 +10,14 @@ from ffn_surgery.errors import SurgeryError
 from ffn_surgery.fit.problem import CHUNK_ROWS, MLP, Rows
 from ffn_surgery.progress import Advance
 from ffn_surgery.scratch import Scratch
-from ffn_surgery.surgery.replay import Replay
+from ffn_surgery.surgery.replay import Capture, Replay
 from ffn_surgery.surgery.sensitivity import Sensitivity, with_floor
 from ffn_surgery.surgery.site import Site
 from ffn_surgery.tasks.task import Task
 
 # No row counts for more than this many typical rows, even if its stream is nearly constant.
 _HEAVIEST_ROW = 10
+_FAINT_SCALE = 0.1
 # An expert also learns from its siblings' tokens, so that one which is seldom chosen still fits.
 _BORROWED_WEIGHT, _BORROWED_ROWS_PER_UNIT = 0.05, 4
 
@@ -46,7 +47,7 @@ def corrective_rows(
             have = have if aligned else wanted
             x, target, known = (
                 have.inputs[real],
-                wanted.outputs.lerp(wanted.stream - have.stream, correction)[real],
+                aim(wanted, have.stream, correction)[real],
                 wanted.inputs[real],
             )
             _require_finite(site, x, target)
@@ -74,6 +75,16 @@ def corrective_rows(
         damping = weights.clamp(max=1) if task.reads_images else 1
         weights = with_floor(importance) * damping
     return Rows(inputs, targets, weights)
+
+
+def aim(wanted: Capture, rest: Tensor, correction: float) -> Tensor:
+    """The output that would undo this share of the error in the `rest` of the stream."""
+    needed = wanted.stream - rest
+    if (scale := wanted.scale) is None:
+        return wanted.outputs.lerp(needed, correction)
+    # A feature that is scaled to almost nothing is not asked to make up for anything.
+    inverse = scale / (scale.square() + _FAINT_SCALE * scale.square().median()).clamp(min=1e-30)
+    return wanted.outputs + correction * (needed - scale * wanted.outputs) * inverse
 
 
 def seen_inputs(
