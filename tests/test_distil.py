@@ -58,7 +58,7 @@ def test_the_stream_is_the_layers_output_however_the_residual_is_written(model_t
 
 def test_a_scaled_output_is_aimed_at_the_teachers_stream():
     model = miniature("dinov2", image_size=64, patch_size=16).requires_grad_(False)
-    scale = model.encoder.layer[0].layer_scale2.lambda1.uniform_(0.5, 1).mul_(-1)
+    scale = model.base_model.encoder.layer[0].layer_scale2.lambda1.uniform_(0.5, 1).mul_(-1)
     scale[0] = 1e-6
     batch, sites = Batch({"pixel_values": torch.randn(2, 3, 64, 64)}, 2, 34), plan_of(model).sites
     whole, partial = (Replay(model, [batch], sites, skip_finished=True) for _ in range(2))
