@@ -10,6 +10,13 @@ from trl.experimental.gkd import GKDConfig, GKDTrainer
 
 from ffn_surgery.tasks.batch import NO_TARGET, Batch
 
+# transformers has renamed it.
+_RECOMPUTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(GKDConfig, name)
+)
+
 
 def distil(
     student: PreTrainedModel,
@@ -39,13 +46,13 @@ def distil(
             num_train_epochs=1,
             train_sampling_strategy="sequential",
             per_device_train_batch_size=1,
-            activation_checkpointing=recomputes,
             use_cpu=on_cpu,
             bf16=False,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
             logging_strategy="no",
+            **{_RECOMPUTING: recomputes},
         )
         GKDTrainer(
             student.requires_grad_(True),

@@ -84,11 +84,13 @@ def test_a_sharded_source_keeps_its_dtype_and_its_other_weights(dtype, data, tmp
 
 def test_the_output_is_safe_to_publish(converted, original, data):
     assert {path.name for path in converted.iterdir()} == {
+        "README.md",
         "chat_template.jinja",
         "config.json",
         "generation_config.json",
         "model.safetensors",
         "modeling_swiglu.py",
+        "report.html",
         "report.json",
         "swiglu_classes.py",
         "tokenizer.json",

@@ -43,7 +43,7 @@ class Captioning(RowTask, TokenTask):
         return [replace(self._example(media, reply), truncated=cut or too_long)]
 
     def for_samples(self, layout: Layout) -> Layout:
-        return Layout(media=layout.media)
+        return replace(layout, texts=(), target=None)
 
     def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
         return [
