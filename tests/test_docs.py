@@ -53,7 +53,9 @@ def prepared(original, converted, data, tmp_path_factory):
         source, options = kinds.checkpoint(kind, tmp_path_factory.mktemp("kind"))
         link(model, source)
         for name in sources:
-            link(name, options["data"])
+            # Copies, or `run` would see that the test set is the training data.
+            copy = shutil.copytree if options["data"].is_dir() else shutil.copyfile
+            copy(options["data"], folder / name)
     pairs = (folder / "pairs.jsonl").read_text().splitlines(keepends=True)
     (folder / "test_pairs.jsonl").write_text("".join(pairs[:5]))
     link("hello.flac", folder / "clips/0.flac")
