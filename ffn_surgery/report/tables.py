@@ -90,16 +90,16 @@ def held_out_table(stage: Stage) -> Table:
     columns = {"converted": stage.after}
     if stage.command == "recover":
         columns = {"before recovery": stage.before, "after recovery": stage.after}
+    if own := {
+        k.removeprefix("original_"): v for k, v in stage.after.items() if k.startswith("original_")
+    }:
+        columns = {"original": own} | columns
     rows = [
-        (
-            label,
-            _cell(stage.after, f"original_{name}", style),
-            *(_cell(metrics, name, style) for metrics in columns.values()),
-        )
+        (label, *(_cell(metrics, name, style) for metrics in columns.values()))
         for name, (label, style) in METRICS.items()
         if name in stage.after
     ]
-    return Table(("", "original", *columns), rows)
+    return Table(("", *columns), rows)
 
 
 def evaluation_line(result: Evaluation) -> str:
