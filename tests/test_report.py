@@ -86,7 +86,7 @@ def test_both_views_show_the_whole_record(exported):
         *(sample.input for sample in recovered.samples),
         *repeat.commands(report),
         recovered.fingerprint,
-        f"torch {torch.__version__}",
+        f"torch {torch.__version__.partition('+')[0]}",
         report.origin.weights_sha256,
     ]
     for view in views(exported):
