@@ -73,6 +73,23 @@ def test_a_scaled_output_is_aimed_at_the_teachers_stream():
     assert change[:, 0].abs().max() < 1e-3
 
 
+def test_an_audio_front_end_runs_once_and_changes_no_capture():
+    model = miniature("wav2vec2", num_conv_pos_embedding_groups=4).requires_grad_(False)
+    batches = [Batch({"input_values": torch.randn(1, n)}, 1, 9) for n in (4000, 5000)]
+    sites, calls = plan_of(model).sites, []
+    model.base_model.feature_extractor.conv_layers[0].register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+
+    def streams(skip_finished):
+        replay = Replay(model, batches, sites, skip_finished)
+        return [capture.stream for site in sites for capture in replay.read(site)]
+
+    quick = streams(True)
+    assert len(calls) == len(batches) < len(quick)
+    assert all(map(torch.equal, quick, streams(False)))
+
+
 def test_layers_that_share_an_activation_are_run_one_at_a_time():
     model = tiny.model("openai-gpt", n_layer=3)
     assert can_skip_finished(model, batch_of(tiny.ids()), plan_of(model).sites)

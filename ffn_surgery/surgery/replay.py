@@ -74,6 +74,8 @@ class Replay:
         self._saved: list[dict[str, Any]] = [{} for _ in batches]
         # And of the parts, such as attention, that ran ahead of an MLP that was left out.
         self._ahead: list[dict[nn.Module, Any]] = [{} for _ in batches]
+        # And of the front ends that ran ahead of every layer.
+        self._fronts: list[dict[nn.Module, Any]] = []
 
     def read(self, site: Site, without_mlp: bool = False) -> Iterator[Capture]:
         """One capture for each batch. `without_mlp` leaves the MLP's output out of the stream."""
@@ -83,14 +85,19 @@ class Replay:
         finishing = {earlier.layer for earlier in self.sites[:settled]} - unsettled - self._finished
         if not self.skip_finished:
             finishing = set()
-        shelf = self.scratch.shelf()
+        shelf, fronts = self.scratch.shelf(), self._front_ends(site)
+        beside = self._beside_the_mlp(site) if without_mlp else ()
         for index, (batch, saved) in enumerate(zip(self.batches, self._saved, strict=True)):
             with ExitStack() as stack:
                 latest = self._fast_forward(stack, saved, finishing)
-                for part, output in _copy_to(self.model.device, self._ahead[index]).items():
+                is_new = index == len(self._fronts)
+                known = self._ahead[index] | ({} if is_new else self._fronts[index])
+                for part, output in _copy_to(self.model.device, known).items():
                     stack.enter_context(replaced_forward(part, partial(_constant, output)))
-                ahead = self._ahead_of(stack, site) if without_mlp and self.skip_finished else {}
+                front = self._ahead_of(stack, site, fronts if is_new else ())
+                ahead = self._ahead_of(stack, site, beside)
                 capture = self._capture(stack, site, batch, without_mlp)
+            self._fronts += [tree_map_only(Tensor, shelf.keep, front)] * is_new
             saved |= tree_map_only(Tensor, shelf.keep, latest)
             self._ahead[index] = tree_map_only(Tensor, shelf.keep, ahead)
             yield capture
@@ -135,10 +142,31 @@ class Replay:
                 stack.enter_context(replaced_forward(module, partial(_constant, restored[key])))
         return latest
 
-    def _ahead_of(self, stack: ExitStack, site: Site) -> dict[nn.Module, Any]:
-        """What it returns will hold outputs that the next pass, through the new block, repeats."""
-        first = self._module(site.first)
-        path = [each for each in self._module(site.layer).modules() if first in each.modules()]
+    def _beside(self, root: nn.Module, path: str) -> list[nn.Module]:
+        """The largest parts of `root` that lie off the way to this module."""
+        inner = self._module(path)
+        way = [each for each in root.modules() if inner in each.modules()]
+        parts = (child for each in way[:-1] for child in each.children())
+        return [part for part in parts if part not in way and self.skip_finished]
+
+    def _beside_the_mlp(self, site: Site) -> list[nn.Module]:
+        parts = self._beside(self._module(site.layer), site.first)
+        return [part for part in parts if any(map(is_linear, part.modules()))]
+
+    def _front_ends(self, site: Site) -> list[nn.Module]:
+        """A stack of convolutions over raw audio costs as much as several layers."""
+        layers = {self._module(each.layer) for each in self.sites}
+        return [
+            part
+            for part in self._beside(self.model, site.layer)
+            if any(isinstance(each, nn.Conv1d) and each is not part for each in part.modules())
+            and layers.isdisjoint(part.modules())
+        ]
+
+    def _ahead_of(
+        self, stack: ExitStack, site: Site, parts: Sequence[nn.Module]
+    ) -> dict[nn.Module, Any]:
+        """What it returns will hold the outputs of those parts that ran once, before the MLP."""
         ran: dict[nn.Module, list[Any]] = defaultdict(list)
         ahead: dict[nn.Module, Any] = {}
 
@@ -151,10 +179,9 @@ class Replay:
                 if not again and sum(t.numel() for t in tensors_in(output)) <= 2 * args[0].numel():
                     ahead[part] = output
 
-        for part in (child for each in path[:-1] for child in each.children()):
-            if part not in path and any(map(is_linear, part.modules())):
-                stack.enter_context(part.register_forward_hook(note))
-        stack.enter_context(first.register_forward_pre_hook(settle))
+        for part in parts:
+            stack.enter_context(part.register_forward_hook(note))
+        stack.enter_context(self._module(site.first).register_forward_pre_hook(settle))
         return ahead
 
     @torch.no_grad()
