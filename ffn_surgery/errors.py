@@ -1,8 +1,11 @@
 """The one exception that users are meant to see."""
 
 import difflib
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 
 class SurgeryError(Exception):
@@ -30,6 +33,13 @@ def unknown(kind: str, name: str, known: Iterable[str], otherwise: str) -> Surge
 def require_format(version: int, newest: int, name: object) -> None:
     if version > newest:
         raise SurgeryError(f"{name} is in a newer format.", "Upgrade ffn_surgery.")
+
+
+def read_versioned(path: Path, newest: int, name: object = None) -> dict[str, Any]:
+    """A JSON file of ours. An error calls it `name`, or else by its path."""
+    stored = json.loads(path.read_bytes())
+    require_format(stored["format_version"], newest, name or path)
+    return stored
 
 
 @contextmanager

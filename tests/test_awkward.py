@@ -13,14 +13,13 @@ import torch
 import transformers
 from clusters import weights
 from helpers import contents, edit_json, python, write_jsonl
+from tiny import BRIEF
 
 import ffn_surgery
 from ffn_surgery import SurgeryError
 from ffn_surgery.checkpoint.output import Output
 from ffn_surgery.data import lines
 from ffn_surgery.data.sample import CHARACTERS_AT_ONCE
-
-BRIEF = {"tokens": 1000, "held_out_tokens": 128, "max_length": 32}
 
 
 @pytest.mark.parametrize(

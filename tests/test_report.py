@@ -16,6 +16,7 @@ from clusters import weights
 from helpers import ROOT
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from tiny import BRIEF
 
 import ffn_surgery
 from ffn_surgery import SurgeryError
@@ -26,7 +27,6 @@ from ffn_surgery.report.chart import Axis
 from ffn_surgery.report.page import page
 from ffn_surgery.report.schema import Report, SideBySide, Training
 
-BRIEF = {"tokens": 1000, "held_out_tokens": 128, "max_length": 32}
 MARKUP = [
     "<script>alert(1)</script>",
     '"><img src=x onerror=alert(1)>',

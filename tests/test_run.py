@@ -9,6 +9,7 @@ import torch
 import yaml
 from clusters import launch, weights, work
 from helpers import contents, write_jsonl
+from tiny import BRIEF
 
 import ffn_surgery
 from ffn_surgery import SurgeryError
@@ -18,7 +19,6 @@ from ffn_surgery.commands import convert, evaluate, export, recover
 from ffn_surgery.config import RunOptions
 
 STEPS = {"convert": convert, "recover": recover, "evaluate": evaluate, "export": export}
-BRIEF = {"tokens": 1000, "held_out_tokens": 128, "max_length": 32}
 
 
 @pytest.fixture

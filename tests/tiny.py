@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 VOCABULARY = 384
 END = "<|endoftext|>"
 QUICK = {"tokens": 3000, "held_out_tokens": 256, "max_length": 32, "epochs": 4, "device": "cpu"}
+BRIEF = {"tokens": 1000, "held_out_tokens": 128, "max_length": 32}
 QUICK_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in QUICK.items()]
 
 _SIZES = {

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ffn_surgery.checkpoint.source import Source
-from ffn_surgery.errors import SurgeryError, explained, require_format
+from ffn_surgery.errors import SurgeryError, explained, read_versioned
 from ffn_surgery.team import SOLO, Team
 
 CHECKPOINTS = "checkpoints"
@@ -143,7 +143,5 @@ def remembered_original(converted: Source) -> Path | None:
     """The local original that `publish` noted beside this converted model."""
     if converted.folder and (pointer := _work_folder(converted.folder) / _POINTER).is_file():
         with explained(f"{pointer} is damaged", "Delete it, and give --original."):
-            stored = json.loads(pointer.read_bytes())
-            require_format(stored["format_version"], _POINTER_VERSION, pointer)
-            return Path(stored["path"])
+            return Path(read_versioned(pointer, _POINTER_VERSION)["path"])
     return None

@@ -9,7 +9,7 @@ from typing import Any
 from ffn_surgery.checkpoint.output import Output, locked
 from ffn_surgery.config import INCIDENTAL, RunOptions, differences
 from ffn_surgery.data.sources import may_share_rows
-from ffn_surgery.errors import SurgeryError, explained, require_format
+from ffn_surgery.errors import SurgeryError, explained, read_versioned
 from ffn_surgery.progress import is_main_process, log
 
 _FORMAT_VERSION = 1
@@ -89,8 +89,7 @@ class Steps:
     def _changes(self, command: str) -> str:
         stamp = self._stamp(command)
         with explained(f"{stamp} is damaged", "Give another `out`."):
-            stored = json.loads(stamp.read_bytes())
-            require_format(stored["format_version"], _FORMAT_VERSION, stamp)
+            stored = read_versioned(stamp, _FORMAT_VERSION)
             return differences(stored["options"], self._described(command))
 
     def _described(self, command: str) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def dataset_rows(dataset: Any) -> Iterator[Row]:
     coded = {name: each for name, each in (dataset.features or {}).items() if _is_coded(each)}
     for table in dataset.with_format("arrow").iter(batch_size=200):
         for stored in table.to_pylist():
-            yield _flattened(_decoded(stored, coded))
+            yield _flattened(stored | {name: _decoded(stored[name], coded[name]) for name in coded})
 
 
 def _flattened(stored: Row) -> Row:

@@ -1,6 +1,5 @@
 """report.json: where a model came from, and what was done to it. It holds no local path."""
 
-import json
 import platform
 from importlib import metadata
 from itertools import takewhile
@@ -10,7 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field
 
 from ffn_surgery.config import Options
-from ffn_surgery.errors import explained, require_format
+from ffn_surgery.errors import explained, read_versioned
 from ffn_surgery.surgery.site import BlockFit, Plan, Record
 from ffn_surgery.version import __version__
 
@@ -98,9 +97,7 @@ class Evaluation(Provenance, _File):
     @classmethod
     def read(cls, path: Path) -> Self:
         with explained(f"Cannot read {path}", "Give a file that `evaluate --json` printed."):
-            stored = json.loads(path.read_bytes())
-            require_format(stored["format_version"], FORMAT_VERSION, path)
-            return cls.model_validate(stored)
+            return cls.model_validate(read_versioned(path, FORMAT_VERSION))
 
 
 class Stage(Provenance):

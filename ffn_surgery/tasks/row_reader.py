@@ -135,7 +135,7 @@ class RowReader:
         if not (self.layout.media or self.layout.tensors):
             return 1
         # DINOv2's processor makes images a fifth of the size that its config gives the probe.
-        first = Drawing(self._encoded).make_up(self._table.columns.head, 1)
+        first = self.drawing.make_up(self._table.columns.head, 1)
         typical = inputs.example_of(self.probe, self.probe.inputs)
         return 1 + min(example.tokens for example in (typical, *first)) // 3
 

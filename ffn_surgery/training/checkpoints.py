@@ -1,6 +1,5 @@
 """Checkpoints of a recovery. Each appears in one rename, and only when all of it is on disk."""
 
-import json
 import re
 import shutil
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ffn_surgery.checkpoint.output import CHECKPOINTS
-from ffn_surgery.errors import explained, require_format
+from ffn_surgery.errors import explained, read_versioned
 from ffn_surgery.team import Team
 from ffn_surgery.training.shards import read_parts, sync, write_part
 from ffn_surgery.training.state import FORMAT_VERSION, State
@@ -32,8 +31,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         with explained(f"The checkpoint {folder} is damaged", _DAMAGED):
-            stored = json.loads((folder / _STATE).read_bytes())
-            require_format(stored["format_version"], FORMAT_VERSION, folder)
+            stored = read_versioned(folder / _STATE, FORMAT_VERSION, folder)
             return cls(folder, State.model_validate(stored))
 
     @classmethod
