@@ -56,6 +56,29 @@ def test_the_stream_is_the_layers_output_however_the_residual_is_written(model_t
         assert torch.allclose(capture.stream, rest.stream + output, atol=1e-5)
 
 
+def test_a_second_linear_in_a_module_of_its_own_still_reaches_the_stream(monkeypatch):
+    model = miniature("data2vec-vision")
+    batch, sites = Batch(find_probe(model).inputs, 1, 17), plan_of(model).sites
+    assert can_skip_finished(model, batch, sites)
+    capture = Replay._capture
+
+    def astray(self, stack, site, batch, without_mlp):
+        found = capture(self, stack, site, batch, without_mlp)
+        return found._replace(stream=found.outputs) if without_mlp else found
+
+    monkeypatch.setattr(Replay, "_capture", astray)
+    assert not can_skip_finished(model, batch, sites)
+
+
+def test_an_activation_that_is_a_function_in_an_attribute_is_replaced():
+    plain, with_function = (tiny.model("gpt2", activation_function="relu") for _ in range(2))
+    for layer in with_function.base_model.h:
+        del layer.mlp.act
+        layer.mlp.act = torch.nn.functional.relu
+    batches = [batch_of(tiny.ids())]
+    assert tiny.kl(run(plain, batches), run(with_function, batches)) == 0
+
+
 def test_a_scaled_output_is_aimed_at_the_teachers_stream():
     model = miniature("dinov2", image_size=64, patch_size=16).requires_grad_(False)
     scale = model.base_model.encoder.layer[0].layer_scale2.lambda1.uniform_(0.5, 1).mul_(-1)

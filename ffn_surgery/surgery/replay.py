@@ -169,18 +169,21 @@ class Replay:
         """What it returns will hold the outputs of those parts that ran once, before the MLP."""
         ran: dict[nn.Module, list[Any]] = defaultdict(list)
         ahead: dict[nn.Module, Any] = {}
+        noting = stack.enter_context(ExitStack())
 
         def note(module: nn.Module, args: Any, output: Any) -> None:
             ran[module].append(_copy_to("cpu", output))
 
         def settle(module: nn.Module, args: Any) -> None:
+            # A copy of the MLP's output would lead the ResidualWatch off the stream.
+            noting.close()
             for part, (output, *again) in ran.items():
                 # Attention maps would take far more disk than they save time.
                 if not again and sum(t.numel() for t in tensors_in(output)) <= 2 * args[0].numel():
                     ahead[part] = output
 
         for part in parts:
-            stack.enter_context(part.register_forward_hook(note))
+            noting.enter_context(part.register_forward_hook(note))
         stack.enter_context(self._module(site.first).register_forward_pre_hook(settle))
         return ahead
 
@@ -204,9 +207,9 @@ class Replay:
         if without_mlp:
             stack.enter_context(replaced_forward(first, partial(zeros, site.hidden)))
             stack.enter_context(replaced_forward(second, partial(zeros, site.features)))
-            if gated_slot(site.spec()) == site.first:
+            activation = self._module(site.activation)
+            if gated_slot(site.spec()) == site.first and isinstance(activation, nn.Module):
                 # Layers may share one activation, and those that run earlier still need it.
-                activation = self._module(site.activation)
                 own = activation.forward
                 stack.enter_context(replaced_forward(activation, lambda z: z if inputs else own(z)))
         stack.enter_context(
@@ -237,13 +240,17 @@ def can_skip_finished(model: PreTrainedModel, batch: Batch, sites: Sequence[Site
     """
     # A sketch of each input is compared, so that memory does not grow with depth.
     expected = observe(model, batch.inputs, [site.first for site in sites], batch.seed, _sketch)
-    replays = {way: Replay(model, [batch], sites, skip_finished=True) for way in (False, True)}
-    try:
-        return all(
-            agree(_sketch(capture.inputs), expected[site.first][0], tolerance=1e-5)
-            for site in sites
-            for without_mlp, replay in replays.items()
-            for capture in replay.read(site, without_mlp)
+    teacher, student = (Replay(model, [batch], sites, skip_finished=True) for _ in range(2))
+
+    def is_unchanged(site: Site) -> bool:
+        (whole,), (rest,) = teacher.read(site), student.read(site, without_mlp=True)
+        added = whole.outputs if whole.scale is None else whole.outputs * whole.scale
+        return agree(rest.stream + added, whole.stream, tolerance=1e-5) and all(
+            agree(_sketch(each.inputs), expected[site.first][0], tolerance=1e-5)
+            for each in (whole, rest)
         )
+
+    try:
+        return all(map(is_unchanged, sites))
     except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, SurgeryError):
         return False
