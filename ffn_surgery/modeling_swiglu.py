@@ -1,11 +1,12 @@
 """SwiGLU blocks for a transformers model: `down(silu(gate(x)) * up(x))`.
 
-ffn_surgery copies this file, as it is, into every model that it converts. It needs only torch.
+ffn_surgery copies this file, as it is, into every model that it converts.
 `config.swiglu` lists the MLPs to replace, and the mixins replace them as the model is built.
 A block may have another gate of the GLU family (Shazeer, 2020) in place of silu.
 """
 
-from collections.abc import Callable, Mapping
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial, reduce
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 ARCHITECTURE_PREFIX = "SwiGLU"
 
 # A stock class would build the old MLPs and fill them with random weights. It is sent to look
@@ -33,6 +34,7 @@ GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "bilinear": lambda z: z,
 }
 
+_ACTIVATION_HOMES = "transformers.activations", "torch.nn.modules.activation"
 _loading = ContextVar("loading", default=False)
 
 
@@ -122,11 +124,72 @@ def _has(model: nn.Module, path: str) -> bool:
         return False
 
 
-def _from_its_layer(path: str) -> str:
-    """The end of a path, which stays the same under any head: `.layers.0.mlp.fc2.`."""
-    parts = path.removeprefix(FROM_THE_TOP).split(".")
-    numbered = next(index for index, part in enumerate(parts) if part.isdigit())
-    return "." + ".".join(parts[max(0, numbered - 1) :]) + "."
+def loaded_name(key: str, conversions: Iterable[Any]) -> str:
+    """What transformers calls the weight that a file stores under `key`."""
+    from transformers.core_model_loading import WeightRenaming
+
+    for conversion in conversions:
+        if isinstance(conversion, WeightRenaming):
+            key = conversion.rename_source_key(key)[0]
+    return key
+
+
+def block_keys(spec: Mapping[str, Any]) -> list[str]:
+    """The paths of a block's gate and down matrices."""
+    return [f"{gated_slot(spec)}.gate_proj.weight", f"{spec['second']}.weight"]
+
+
+def _renamed(model: Any, spec: Mapping[str, Any]) -> dict[str, Any]:
+    """The paths to which the installed transformers sends this block's weights."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    conversions, base = get_model_conversion_mapping(model), f"{model.base_model_prefix}."
+
+    def owner(key: str, ending: str) -> str:
+        path = loaded_name(key.removeprefix(FROM_THE_TOP), conversions).removesuffix(ending)
+        places = [FROM_THE_TOP + each for each in (path, path.removeprefix(base), base + path)]
+        return next((place for place in places if _has(model, place)), places[0])
+
+    gate_key, down_key = spec.get("stored_as") or block_keys(spec)
+    slot, old_slot = owner(gate_key, ".gate_proj.weight"), gated_slot(spec)
+
+    def moved_with_the_gate(path: str) -> str:
+        steps = posixpath.relpath(*(f"/{each.replace('.', '/')}" for each in (path, old_slot)))
+        moved = posixpath.normpath(posixpath.join(slot.replace(".", "/"), steps))
+        return FROM_THE_TOP + moved[1:].replace("/", ".")
+
+    paths = {part: moved_with_the_gate(spec[part]) for part in ("first", "activation")}
+    return {**spec, **paths, "second": owner(down_key, ".weight")}
+
+
+def _only_activation(model: nn.Module, first: str) -> str:
+    """An activation has no weights, so transformers renames it without keeping a record."""
+    parent = first.rpartition(".")[0]
+    found = [
+        name
+        for name, child in module_at(model, parent).named_children()
+        if type(child).__module__ in _ACTIVATION_HOMES
+    ]
+    if len(found) != 1:
+        raise ValueError(
+            f"This release of transformers has moved the activation that follows {first}. "
+            "Install the release that report.json names, or convert the original again."
+        )
+    return f"{parent}.{found[0]}"
+
+
+def located(model: nn.Module, spec: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The spec for a model that another release of transformers may have built.
+
+    None if the model lacks that MLP: a head may have only some of the towers.
+    """
+    if not (_has(model, spec["first"]) and _has(model, spec["second"])):
+        spec = _renamed(model, spec)
+    if not _has(model, spec["first"]):
+        return None
+    if _has(model, spec["activation"]):
+        return spec
+    return {**spec, "activation": _only_activation(model, spec["first"])}
 
 
 class SwiGLUConfig:
@@ -155,14 +218,21 @@ class SwiGLUModel:
     """Mixin for a model class: it grafts the blocks, and refuses to load without their weights."""
 
     config: Any
+    swiglu_blocks: list[Mapping[str, Any]]
+
+    @classmethod
+    def is_custom_code(cls) -> bool:
+        """As for the original's class, so that transformers renames the weights in the same way."""
+        original: Any = cls.__mro__[cls.__mro__.index(SwiGLUModel) + 1]
+        return bool(original.is_custom_code())
 
     def post_init(self: Any) -> None:
         if self.config.swiglu["format_version"] > FORMAT_VERSION:
             raise ValueError("This model's format is newer than this copy of modeling_swiglu.py.")
-        for spec in self.config.swiglu["blocks"]:
-            # A head may have only some of the towers.
-            if _has(self, spec["first"]):
-                graft(self, spec)
+        specs = (located(self, spec) for spec in self.config.swiglu["blocks"])
+        self.swiglu_blocks = [spec for spec in specs if spec]
+        for spec in self.swiglu_blocks:
+            graft(self, spec)
         super().post_init()  # type: ignore[misc]
 
     @classmethod
@@ -175,17 +245,15 @@ class SwiGLUModel:
             _loading.reset(token)
 
         # A new head or a resized embedding may start from random weights, but no block may.
-        specs = model.config.swiglu["blocks"]
-        slots = tuple(_from_its_layer(p) for s in specs for p in (gated_slot(s), s["second"]))
         unloaded = {*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}
-        lost = {key for key in unloaded if any(slot in f".{key}" for slot in slots)}
+        slots = [path for s in model.swiglu_blocks for path in (gated_slot(s), s["second"])]
+        weights = {weight for path in slots for weight in module_at(model, path).parameters()}
+        lost = unloaded & {key for key, weight in model.named_parameters() if weight in weights}
+        # An MLP that was not found is still the original's, and its block does not fit it.
+        downs = {(spec["features"], spec["width"]) for spec in model.config.swiglu["blocks"]}
+        lost.update(key for key, stored, _ in info["mismatched_keys"] if tuple(stored) in downs)
         if ARCHITECTURE_PREFIX + cls.__name__ in (model.config.architectures or ()):
             lost.update(info["missing_keys"])
         if lost:
             raise OSError(f"This checkpoint lacks weights that the model needs: {sorted(lost)}")
         return (model, info) if output_loading_info else model
-
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
-        # transformers renames legacy keys when it loads its own classes, but not subclasses.
-        kwargs["save_original_format"] = False
-        return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]

@@ -2,22 +2,26 @@
 
     python scripts/census.py > docs/census.md
     python scripts/census.py bert vit            # only these
+    python scripts/census.py --keep FOLDER       # keeps the conversions, for crossing.py
 
 A type converts if a tiny random model of it goes through `convert`, loads in plain transformers,
 and gives outputs much closer to the original's than the original does without those MLPs.
 """
 
+import argparse
 import contextlib
 import io
 import multiprocessing
 import os
 import re
 import resource
+import shutil
 import signal
 import sys
 import tempfile
 import warnings
 from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,7 +49,7 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
-def judge(model_type: str) -> Verdict:
+def judge(model_type: str, keep: Path | None = None) -> Verdict:
     def give_up(*_: object) -> None:
         raise KeyboardInterrupt
 
@@ -56,7 +60,10 @@ def judge(model_type: str) -> Verdict:
     warnings.simplefilter("ignore")
     try:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-            return Verdict(model_type, *_judge(model_type, Path(folder)))
+            verdict = Verdict(model_type, *_judge(model_type, Path(folder)))
+            if keep and verdict.outcome == CONVERTS:
+                shutil.copytree(folder, keep / model_type)
+            return verdict
     except KeyboardInterrupt:
         return Verdict(model_type, UNSUPPORTED, "its trial takes too long")
     except Exception as error:
@@ -92,8 +99,8 @@ def _judge(model_type: str, folder: Path) -> tuple[str, ...]:
     if model is None:
         return UNSUPPORTED, "it is planned at full width, but has no tiny model to try", fault
     result = trial(model, folder)
+    detail = f"{result.error:.3g} against {result.error_without_mlps:.3g}"
     if not result.error < _LARGEST_ERROR_SHARE * result.error_without_mlps:
-        detail = f"{result.error} against {result.error_without_mlps}"
         return (
             UNSUPPORTED,
             "it converts, but its tiny model's outputs do not show a sound fit",
@@ -103,6 +110,7 @@ def _judge(model_type: str, folder: Path) -> tuple[str, ...]:
     return (
         CONVERTS,
         "every plain MLP" if whole else "the plan also lists parts that stay as they are",
+        detail,
     )
 
 
@@ -148,11 +156,12 @@ def table(verdicts: list[Verdict]) -> str:
 
 
 def main() -> None:
-    verdicts = []
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("types", nargs="*", default=list(transformers.CONFIG_MAPPING.keys()))
+    parser.add_argument("--keep", type=Path)
+    arguments, verdicts = parser.parse_args(), []
     with multiprocessing.Pool(len(os.sched_getaffinity(0)), maxtasksperchild=100) as pool:
-        for verdict in pool.imap_unordered(
-            judge, sys.argv[1:] or list(transformers.CONFIG_MAPPING.keys())
-        ):
+        for verdict in pool.imap_unordered(partial(judge, keep=arguments.keep), arguments.types):
             print(
                 *(" ".join(part.split())[:500] for part in verdict),
                 sep="\t",

@@ -25,6 +25,7 @@ from ffn_surgery.tasks.causal_lm import CausalLM
 from ffn_surgery.tasks.inputs import example_of
 from ffn_surgery.tasks.task import Probe
 
+OUTPUTS = "outputs.pt"
 _TOKENS = 768
 
 
@@ -70,8 +71,11 @@ def trial(model: PreTrainedModel, folder: Path) -> Trial:
         module_at(hollow, site.second).weight.zero_()
     inputs = _like(probe)
     wanted = probe_outputs(model, inputs)
+    actual = probe_outputs(loaded, inputs)
+    seen = {"auto": auto.__name__, "inputs": inputs, "source": wanted, "out": actual}
+    torch.save(seen | {"class": type(model).__name__}, folder / OUTPUTS)
     return Trial(
-        plan, loaded, *(_error(probe_outputs(m, inputs), wanted) for m in (loaded, hollow))
+        plan, loaded, _error(actual, wanted), _error(probe_outputs(hollow, inputs), wanted)
     )
 
 

@@ -28,6 +28,8 @@ HARD = {
     "albert": "the layers share their weights",
     "esm": "the activation is a plain function",
     "swinv2": "its position-bias MLP is no feed-forward block",
+    "donut-swin": "its second linear is in a module that does not add the residual",
+    "minimax_m3_vl": "it fuses each gate_proj with its up_proj as it loads",
     "patchtst": "it reads neither text, images nor audio",
 }
 CONVERTED = [*f"{DECODERS} {ENCODERS} {SEQ2SEQ} {VISION} {AUDIO} {TOWERS} {EXPERTS}".split(), *HARD]

@@ -51,8 +51,8 @@ def test_the_tokenizer_and_another_heads_old_norm_are_saved_as_they_were(tmp_pat
     save_file(weights, source / "model.safetensors")
     ffn_surgery.convert(source, out, **options, **BRIEF)
     assert json.loads((out / "tokenizer.json").read_text())["truncation"] is None
-    saved = load_file(out / "model.safetensors")
-    assert torch.equal(saved["cls.predictions.transform.LayerNorm.weight"], gamma)
+    other_head = transformers.AutoModelForMaskedLM.from_pretrained(out, trust_remote_code=True)
+    assert torch.equal(other_head.cls.predictions.transform.LayerNorm.weight, gamma)
 
 
 def test_a_file_that_cannot_be_fetched_is_not_taken_to_be_absent(hub, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import inspect
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from textwrap import indent
 from typing import Any, Self
 
 import transformers
@@ -20,8 +21,11 @@ _HEADER = '''"""This checkpoint's classes: the original's, with SwiGLU blocks in
 They keep the original names, because transformers looks tokenizers and losses up by name.
 """
 
+from contextlib import suppress
+
 from .modeling_swiglu import SwiGLUConfig, SwiGLUModel
 '''
+_OTHER_HEAD = "# Another release of transformers may lack this head.\nwith suppress(ImportError):\n"
 
 
 @dataclass(frozen=True)
@@ -88,20 +92,27 @@ class Classes:
 
     def declarations(self) -> str:
         """Python source. Every name in it comes from a loaded class, none from a file's text."""
-        models = sorted(set(self.heads.values()), key=lambda class_: class_.__name__)
-        lines = [_HEADER]
-        for class_ in (self.config, *models):
-            home = "transformers" if is_stock(class_) else "." + _reference(class_).split(".")[0]
-            lines.append(f"from {home} import {class_.__name__} as _{class_.__name__}\n")
         config = self.config.__name__
-        lines.append(f"\n\nclass {config}(SwiGLUConfig, _{config}):\n    pass\n")
-        for name in (model.__name__ for model in models):
-            lines.append(f"\n\nclass {name}(SwiGLUModel, _{name}):\n    config_class = {config}\n")
-        return "".join(lines)
+        parts = [
+            _HEADER + _import(self.config) + _import(self.model),
+            f"class {config}(SwiGLUConfig, _{config}):\n    pass\n",
+        ]
+        for head in sorted(set(self.heads.values()), key=lambda class_: class_.__name__):
+            name = head.__name__
+            declared = f"class {name}(SwiGLUModel, _{name}):\n    config_class = {config}\n"
+            if head is not self.model:
+                declared = _OTHER_HEAD + indent(f"{_import(head)}\n{declared}", "    ")
+            parts.append(declared)
+        return "\n\n".join(parts)
 
 
 def is_stock(class_: Any) -> bool:
     return str(class_.__module__).startswith("transformers.")
+
+
+def _import(class_: Any) -> str:
+    home = "transformers" if is_stock(class_) else "." + _reference(class_).split(".")[0]
+    return f"from {home} import {class_.__name__} as _{class_.__name__}\n"
 
 
 def _reference(class_: Any) -> str:

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from accelerate import init_empty_weights
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ffn_surgery.checkpoint.classes import Classes, is_stock
 from ffn_surgery.checkpoint.mapped import Fill, left_on_disk, load_through
+from ffn_surgery.checkpoint.names import unused_weights
 from ffn_surgery.checkpoint.native import in_format
 from ffn_surgery.checkpoint.preprocessors import Preprocessors
 from ffn_surgery.checkpoint.sentence import SentenceModules
@@ -135,17 +135,9 @@ class Loader:
         with self._loading():
             model, info = load_through(scratch, from_pretrained)
         self._check(dict(model.named_parameters()), self._absent(info))
-        for path in source.weight_files:
-            with safe_open(path, "pt") as file:
-                stored = {_as_loaded(key): key for key in file.keys()}  # noqa: SIM118
-                spare = {
-                    key: file.get_tensor(stored[key])
-                    for key in stored.keys() & {*info["unexpected_keys"]}
-                }
-            # Old checkpoints also store masks and position ids, which are no weights.
-            self.spare_weights.update(
-                (k, t) for k, t in spare.items() if t.is_floating_point() and t.ndim in (1, 2)
-            )
+        self.spare_weights.update(
+            unused_weights(model, source.weight_files, info["unexpected_keys"])
+        )
         return placed(model.requires_grad_(False).eval(), device)
 
     @contextmanager
@@ -201,13 +193,6 @@ class Loader:
                 f"{broken} of {self.source.name} holds NaN or infinity.",
                 "Use an earlier checkpoint, from before its training diverged.",
             )
-
-
-def _as_loaded(key: str) -> str:
-    """transformers renames the norms of the first BERT checkpoints."""
-    return key.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
-        "LayerNorm.beta", "LayerNorm.bias"
-    )
 
 
 def _fill(weight: nn.Parameter) -> None:

@@ -13,6 +13,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from ffn_surgery import modeling_swiglu
 from ffn_surgery.checkpoint.classes import CLASSES_MODULE, Classes, is_stock
 from ffn_surgery.checkpoint.load import Loader, first_not_finite
+from ffn_surgery.checkpoint.names import as_stored, name_blocks
 from ffn_surgery.checkpoint.output import Output
 from ffn_surgery.checkpoint.verify import verify_saved, verify_spare
 from ffn_surgery.config import SHARD_SIZE
@@ -63,7 +64,7 @@ def save(
     auto = loader.classes.autos[0] if _has_code(loader, plan) else None
     verify_saved(model, output.staging, auto, loader.probe.inputs, expected, scratch)
     if auto:
-        verify_spare(loader.spare_weights, output.staging)
+        verify_spare(as_stored(model, loader.spare_weights), output.staging)
 
 
 def _write_reports(report: Report, folder: Path) -> None:
@@ -80,6 +81,7 @@ def _write(
     model: PreTrainedModel, loader: Loader, plan: Plan | None, folder: Path, shard_size: str
 ) -> None:
     custom = _has_code(loader, plan)
+    blocks = name_blocks(model, plan) if plan and custom else []
     # Old checkpoints hold sampling flags without do_sample. They load, but would not save.
     settings = model.generation_config if model.can_generate() else None
     if settings:
@@ -88,7 +90,6 @@ def _write(
     model.save_pretrained(
         folder,
         state_dict=spare | model.state_dict(),
-        save_original_format=not custom,
         max_shard_size=shard_size.upper(),
     )
     if settings:
@@ -104,10 +105,12 @@ def _write(
         for class_ in {loader.classes.config, *loader.classes.heads.values()}:
             if not is_stock(class_):
                 custom_object_save(class_, folder)
-    _write_config(loader.classes, plan, folder)
+    _write_config(loader.classes, plan, blocks, folder)
 
 
-def _write_config(classes: Classes, plan: Plan | None, folder: Path) -> None:
+def _write_config(
+    classes: Classes, plan: Plan | None, blocks: list[dict[str, Any]], folder: Path
+) -> None:
     # transformers leaves the folder that each part of a composite model was loaded from.
     config = json.loads(
         (folder / "config.json").read_bytes(),
@@ -116,7 +119,6 @@ def _write_config(classes: Classes, plan: Plan | None, folder: Path) -> None:
     ours = {"format_version": modeling_swiglu.FORMAT_VERSION}
     if plan and plan.format == CUSTOM:
         config |= _write_classes(classes, folder)
-        blocks = [site.spec() for site in plan.sites]
         config["swiglu"] = ours | {"own_code": classes.own_code, "blocks": blocks}
     elif plan:
         config.pop("auto_map", None)
