@@ -106,9 +106,26 @@ def test_a_finished_step_is_not_passed_off_as_another(job, taken, data, tmp_path
     shutil.rmtree(work(out) / "steps/recovered")
     ffn_surgery.run(job(recover={"seed": 1}), data=own)
     assert taken == [*STEPS, *[*STEPS][1:]]
-    own.write_text(data.read_text()[1:])
-    with pytest.raises(SurgeryError, match="bytes of data"):
-        ffn_surgery.run(job(recover={"seed": 1}), data=own)
+    with pytest.raises(SurgeryError, match="sample: "):
+        ffn_surgery.run(job(recover={"seed": 1}, sample="new"), data=own)
+    text = data.read_text()
+    for edited, cause in ((text[1:], "bytes of data"), (text[::-1], "own.jsonl has been edited")):
+        own.write_text(edited)
+        with pytest.raises(SurgeryError, match=cause):
+            ffn_surgery.run(job(recover={"seed": 1}), data=own)
+    own.write_text(text)
+    ffn_surgery.run(job(recover={"seed": 1}), data=own)
+    assert taken == [*STEPS, *[*STEPS][1:]]
+
+
+def test_steps_stamped_in_format_1_still_stand(job, taken, out):
+    ffn_surgery.run(job(sample="a text"))
+    for stamp in (work(out) / "steps").glob("*.options.json"):
+        options = json.loads(stamp.read_text())["options"]
+        options = {name: options[name] for name in options.keys() - {"sample", "base_model"}}
+        stamp.write_text(json.dumps({"format_version": 1, "options": options}))
+    ffn_surgery.run(job(sample="a text"))
+    assert taken == [*STEPS]
 
 
 def test_figures_on_the_training_data_stay_out_of_the_report(job, data, capsys):

@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from ffn_surgery.checkpoint.output import Output, locked
+from ffn_surgery.commands import contents
 from ffn_surgery.config import INCIDENTAL, RunOptions, differences
 from ffn_surgery.data.sources import may_share_rows
 from ffn_surgery.errors import SurgeryError, explained, read_versioned
 from ffn_surgery.progress import is_main_process, log
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _RESULTS = {"convert": "converted", "recover": "recovered", "evaluate": "evaluation.json"}
-_MAY_DIFFER = INCIDENTAL | {"converted", "evaluation"}
+# These change the report alone. A stamp of format 1 does not record them.
+_SHOWN = {"sample", "base_model"}
+_MAY_DIFFER = (INCIDENTAL - _SHOWN) | {"converted", "evaluation"}
 
 
 class Steps:
@@ -90,23 +93,29 @@ class Steps:
         stamp = self._stamp(command)
         with explained(f"{stamp} is damaged", "Give another `out`."):
             stored = read_versioned(stamp, _FORMAT_VERSION)
-            return differences(stored["options"], self._described(command))
+            now, then = self._described(command), stored["options"]
+            if stored["format_version"] == 1:
+                return differences(then, {name: now[name] for name in now if name not in _SHOWN})
+            return differences(then, now) or "".join(
+                f"\n  {name}: {path} has been edited"
+                for name, path in self._local_paths(command).items()
+                if not contents.is_unchanged(path, stored["contents"][name])
+            )
+
+    def _local_paths(self, command: str) -> dict[str, Path]:
+        given = {name: getattr(self.options[command], name, None) for name in ("model", "data")}
+        return {name: Path(path) for name, path in given.items() if path and Path(path).exists()}
 
     def _described(self, command: str) -> dict[str, Any]:
-        described = self.options[command].model_dump(mode="json", exclude=_MAY_DIFFER)
-        return described | {
-            f"bytes of {name}": _bytes_in(Path(described[name]))
-            for name in ("model", "data")
-            if described.get(name) and Path(described[name]).exists()
-        }
+        paths = self._local_paths(command)
+        sizes = {f"bytes of {name}": contents.bytes_in(path) for name, path in paths.items()}
+        return self.options[command].model_dump(mode="json", exclude=_MAY_DIFFER) | sizes
 
     def _stamp(self, command: str) -> Path:
         return self._output.steps / f"{command}.options.json"
 
     def _write_stamp(self, command: str) -> None:
-        content = {"format_version": _FORMAT_VERSION, "options": self._described(command)}
+        records = {name: contents.record(path) for name, path in self._local_paths(command).items()}
+        described = {"options": self._described(command), "contents": records}
+        content = {"format_version": _FORMAT_VERSION} | described
         self._stamp(command).write_text(json.dumps(content, indent=2), encoding="utf-8")
-
-
-def _bytes_in(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
