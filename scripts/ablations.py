@@ -35,9 +35,14 @@ def _correcting(share: float) -> Callable[[], Patch]:
     return lambda: patch.object(distil, "corrective_rows", aimed)
 
 
+def _unvaried() -> Patch:
+    of = Demand.of
+    return patch.object(Demand, "of", lambda *a, **k: replace(of(*a, **k), varied=False))
+
+
 ABLATIONS: dict[str, Callable[[], Patch]] = {
     "no refinement": lambda: patch.object(block, "refine", lambda start, *_: start),
-    "no variety": lambda: patch.object(Demand, "varied", False),
+    "no variety": _unvaried,
     "no error correction": _correcting(0),
     "no limit on error correction": _correcting(1),
     "no token weights": _changing("rows", lambda r: replace(r, weights=torch.ones(len(r)))),

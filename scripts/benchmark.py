@@ -57,7 +57,7 @@ def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, 
     options = loader.budgeted(options)
     device, started, model = choose_device(options.device), time.monotonic(), None
     if run == "forward" or run in PEERS:
-        prepare = loader.task(options).read(Demand.of(options, "convert", 1))
+        prepare = loader.task(options).read(Demand.of(options, "convert", 1, varied=True))
         original = loader.model(device)
         batches = prepare(original, SOLO).train
         if run == "forward":

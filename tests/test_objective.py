@@ -10,17 +10,22 @@ import tiny
 import torch
 import transformers
 from clusters import after_step, logged, weights
+from helpers import write_jsonl
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ffn_surgery
 from ffn_surgery import SurgeryError, products
+from ffn_surgery.checkpoint.load import Loader
+from ffn_surgery.checkpoint.source import Source
+from ffn_surgery.config import DataOptions
 from ffn_surgery.forward import tensors_in
 from ffn_surgery.tasks import head
-from ffn_surgery.tasks.batch import NO_TARGET
+from ffn_surgery.tasks.batch import NO_TARGET, Demand
 from ffn_surgery.tasks.causal_lm import window_batch
 from ffn_surgery.tasks.compare import compare
 from ffn_surgery.tasks.head import Head, Logits
+from ffn_surgery.team import SOLO
 from ffn_surgery.training import vocabulary
 from ffn_surgery.training.vocabulary import VocabularyLoss
 
@@ -251,6 +256,26 @@ def test_a_control_learns_and_loads_as_the_original_does(converted, original, da
     )
     assert 0 < (weights(out) - weights(original)).abs().max() < 0.01
     assert "kl" not in ffn_surgery.evaluate(out, data=data, tokens=500).metrics
+
+
+def test_a_stray_label_is_refused_at_the_start_and_skipped_once_a_run_is_under_way(tmp_path):
+    source, _ = kinds.checkpoint("sentiment", tmp_path)
+    loader = Loader(Source.locate(str(source), None, False))
+
+    def first_round(labels):
+        rows = [{"text": t, "label": labels.get(t, 1)} for t in kinds.short_texts(300)]
+        options = DataOptions(data=write_jsonl(tmp_path / "rows.jsonl", rows), max_length=32)
+        demand = Demand("recover", 1, 64, round_tokens=200, spool=tmp_path, labelled=True)
+        return loader.task(options).read(demand)(loader.model(torch.device("cpu")), SOLO)
+
+    first = first_round({})
+    stray = first.deck.items(first.taken + 5, first.taken + 6)[0].row["text"]
+    first = first_round({stray: "maybe"})
+    later = first.later(1, first.taken, 2000)
+    assert later.skipped_rows == {"their label is not one of the model's": 1}
+    assert {label for batch in later.train for label in batch.labels} - {None} == {1}
+    with pytest.raises(SurgeryError, match="maybe"):
+        first_round(dict.fromkeys(kinds.short_texts(300), "maybe"))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_variety_changes_neither_the_budget_nor_the_held_out_rows(tmp_path):
     loader = Loader(Source.locate(str(source), None, False))
     task = loader.task(ConvertOptions.resolve(model=source, out="out", **given, tokens=1500))
     model = loader.model(torch.device("cpu"))
-    fair, varied = (task.read(Demand(p, 1, 200))(model, SOLO) for p in ("recover", "convert"))
+    fair, varied = (task.read(Demand("fit", 1, 200, varied=v))(model, SOLO) for v in (False, True))
 
     def rows(batches):
         return {tuple(row) for batch in batches for row in batch.inputs["input_ids"].tolist()}

@@ -60,7 +60,9 @@ def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Repor
     memory = (options.memory or available_memory()) // processes_here()
     cost = loader.estimate(plan, options.model_copy(update={"memory": memory}), device)
     scratch, journal = Scratch(output.work, cost.weights_on_disk), Journal(output.journal, team)
-    demand = Demand.of(options, "convert", least_tokens(plan), scratch=scratch, journal=journal)
+    demand = Demand.of(
+        options, "convert", least_tokens(plan), scratch=scratch, journal=journal, varied=True
+    )
 
     def fit(prepare: Prepare) -> tuple[PreTrainedModel, Report]:
         original = loader.model(device, scratch)

@@ -39,6 +39,7 @@ def run(options: ExportOptions) -> Report:
     repository = Repository.checked(options, report.origin.name, hub_name)
 
     with output.claimed():
+        output.require_space(report.plan.parameters_after * dtype.itemsize)
         with on_cpu(loader, checkpoint, report.plan, output) as (model, scratch):
             if evaluation and evaluation.weights_sha256 != weights_sha256(model):
                 raise SurgeryError(

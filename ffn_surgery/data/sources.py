@@ -29,7 +29,7 @@ _ROWS_TO_JUDGE_BY = 200
 
 
 @dataclass(frozen=True)
-class Table:
+class DataTable:
     """`rows` can be read once. If `lines`, they are the lines of a text file."""
 
     rows: Iterator[Row]
@@ -61,7 +61,7 @@ def no_text(source: str) -> SurgeryError:
     return SurgeryError(f"{source} holds no text.", "Give --data a source with text in it.")
 
 
-def open_table(options: DataOptions, media: bool = False) -> Table:
+def open_table(options: DataOptions, media: bool = False) -> DataTable:
     """`media` says that images or audio are wanted, so that file names in cells are paths."""
     source = options.data or ""
     path = Path(source)
@@ -82,7 +82,7 @@ def open_table(options: DataOptions, media: bool = False) -> Table:
     head = list(islice(rows, _ROWS_TO_JUDGE_BY))
     if not head:
         raise no_text(source)
-    return Table(chain(head, rows), Columns(head, source), lines)
+    return DataTable(chain(head, rows), Columns(head, source), lines)
 
 
 def _is_saved_dataset(folder: Path) -> bool:

@@ -109,7 +109,8 @@ class Demand:
 
     Images and clips may wait in `scratch`, and text that a model wrote in `journal`. With a
     `round_tokens` the data streams: it comes in rounds of that size, which `readers` share,
-    and its rows wait in `spool`.
+    and its rows wait in `spool`. A fit on few tokens wants the most `varied`, where training and
+    measuring want a fair sample. `samples` are the user's, and None if no report will show any.
     """
 
     purpose: str
@@ -121,15 +122,16 @@ class Demand:
     readers: Team = SOLO
     spool: Path | None = None
     labelled: bool = False
+    varied: bool = False
+    samples: Sequence[str] | None = None
 
     @classmethod
-    def of(cls, options: FitOptions, purpose: str, least_tokens: int, **stores: Any) -> "Demand":
+    def of(cls, options: FitOptions, purpose: str, least_tokens: int, **fields: Any) -> "Demand":
         """A budget that the user chose is honoured, even below what data must otherwise give."""
         if options.tokens < least_tokens:
             log(f"{options.tokens:,} tokens are too few for a good fit; this is only a trial run.")
-        return cls(
-            purpose, min(least_tokens, options.tokens // 2), options.held_out_tokens, **stores
-        )
+        least = min(least_tokens, options.tokens // 2)
+        return cls(purpose, least, options.held_out_tokens, samples=options.sample, **fields)
 
     def deal(self, tokens: int) -> Deal:
         """What to draw first, of a budget of this many tokens."""
@@ -141,11 +143,6 @@ class Demand:
             f"The data is too small for a sound result: it has {tokens:,} tokens once repeats "
             f"are left out, and at least {self.least_tokens:,} are needed."
         )
-
-    @property
-    def varied(self) -> bool:
-        """A fit on few tokens wants the most varied. Training and measuring want a fair sample."""
-        return self.purpose == "convert"
 
     @property
     def is_test(self) -> bool:

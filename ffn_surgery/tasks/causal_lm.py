@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ffn_surgery.config import FitOptions
 from ffn_surgery.data.documents import benchmark_text, documents
 from ffn_surgery.data.sample import CHARACTERS_PER_TOKEN
 from ffn_surgery.data.sources import no_text, public_name
@@ -50,11 +49,7 @@ class CausalLM(TokenTask):
 
     def read(self, demand: Demand) -> Prepare:
         length = self.max_length(self.config.get_text_config())
-        samples = (
-            openings(self.options.sample, self._prompt)
-            if isinstance(self.options, FitOptions)
-            else []
-        )
+        samples = [] if demand.samples is None else openings(demand.samples, self._prompt)
         corpus = self._from_data(demand, length) if self.options.data else None
 
         def prepare(model: Any, team: Team) -> Corpus:

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ffn_surgery.config import FitOptions
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.sample import CHARACTERS_AT_ONCE, CHARACTERS_PER_TOKEN
 from ffn_surgery.data.selection import Drawn, select_rows
-from ffn_surgery.data.sources import Table, open_table, public_name
+from ffn_surgery.data.sources import DataTable, open_table, public_name
 from ffn_surgery.data.variety import varied_rows
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.progress import log
@@ -29,6 +28,8 @@ from ffn_surgery.team import Team
 
 if TYPE_CHECKING:
     from ffn_surgery.tasks.row_task import RowTask
+
+_BAD_LABEL = "their label is not one of the model's"
 
 
 def _tokens(examples: Iterable[Example]) -> int:
@@ -49,10 +50,8 @@ class RowReader:
         if demand.labelled and task.target_names and not layout.target:
             raise SurgeryError("The data has no column of labels.", "Give --target-column.")
         self.samples: list[Sample] = []
-        if isinstance(self.options, FitOptions):
-            self.samples = row_samples(
-                self.options.sample, task.for_samples(layout), task.encode_sample
-            )
+        if demand.samples is not None:
+            self.samples = row_samples(demand.samples, task.for_samples(layout), task.encode_sample)
         deal, self.drawing = demand.deal(self.options.tokens), Drawing(self._encoded)
         least = demand.readers.first(self._least_tokens)
         self.deck = select_rows(
@@ -97,13 +96,15 @@ class RowReader:
     def _later(self, model: Any, team: Team, round_: int, start: int, tokens: int) -> Corpus:
         drawing = Drawing(self._encoded, used=set(self._reserved))
         pool, train = self._dealt(drawing, start, tokens)
-        train = train and self._with_labels(self._with_long_rows(train, pool, tokens))
+        train = train and self._with_long_rows(train, pool, tokens)
+        if self._wants_labels:
+            train = [each for example in train for each in self._if_labelled(example, drawing)]
         counts = drawing.skipped, drawing.truncated
         made = self._batches(train, model, team)
         return Corpus(made, [], self._source, *counts, taken=start + len(pool))
 
     @cached_property
-    def _table(self) -> Table:
+    def _table(self) -> DataTable:
         return open_table(self.options, media=bool(self.task.media))
 
     @property
@@ -227,23 +228,32 @@ class RowReader:
         if skipped:
             log(skipped.strip())
 
-    def _with_labels(self, examples: list[Example]) -> list[Example]:
-        """All the labels or none: a score on those that happened to fit would mislead."""
-        task, demand, column = self.task, self.demand, self.layout.target
+    @property
+    def _wants_labels(self) -> bool:
+        task, demand = self.task, self.demand
         # A model that predicts tokens trains on the targets that its batches have anyway.
         trains = demand.labelled and not isinstance(task, TokenTask)
         scores = demand.is_test and not (self.layout.tensors and task.reads_target)
-        if not (column and (trains or scores)):
-            return examples
+        return bool(self.layout.target) and (trains or scores)
+
+    def _labelled(self, example: Example) -> Example:
+        is_blank = example.reference is None or not str(example.reference).strip()
+        return example if is_blank else replace(example, label=self.task.label(example))
+
+    def _with_labels(self, examples: list[Example]) -> list[Example]:
+        """All the labels or none: a score on those that happened to fit would mislead."""
         try:
-            return [
-                replace(each, label=task.label(each))
-                if each.reference is not None and str(each.reference).strip()
-                else each
-                for each in examples
-            ]
+            return [*map(self._labelled, examples)] if self._wants_labels else examples
         except SurgeryError as error:
-            if self.options.target_column or trains:
+            if self.options.target_column or self.demand.labelled:
                 raise
-            log(f"Column `{column}` is not used as labels. {error.cause} {error.cure}")
+            log(f"Column `{self.layout.target}` is not used as labels. {error.cause} {error.cure}")
             return examples
+
+    def _if_labelled(self, example: Example, drawing: Drawing) -> list[Example]:
+        """Once a run is under way, mending a stray label would cost its checkpoints."""
+        try:
+            return [self._labelled(example)]
+        except SurgeryError:
+            drawing.skipped[_BAD_LABEL] += 1
+            return []
