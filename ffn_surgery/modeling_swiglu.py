@@ -6,6 +6,7 @@ A block may have another gate of the GLU family (Shazeer, 2020) in place of silu
 """
 
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial, reduce
@@ -35,6 +36,7 @@ GATES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 _ACTIVATION_HOMES = "transformers.activations", "torch.nn.modules.activation"
+_IN_A_LAYER = re.compile(r"\.\d+\.")
 _loading = ContextVar("loading", default=False)
 
 
@@ -192,6 +194,33 @@ def located(model: nn.Module, spec: Mapping[str, Any]) -> Mapping[str, Any] | No
     return {**spec, "activation": _only_activation(model, spec["first"])}
 
 
+def _rename_as_the_original(model: Any) -> None:
+    """transformers renames the weights of a subclass only if it is told to."""
+    from transformers import conversion_mapping as mappings
+
+    classes = type(model).__mro__
+    original = classes[classes.index(SwiGLUModel) + 1]
+    model_type = model.config.model_type
+    for ours, theirs in ((type(model).__name__, original.__name__), (model_type, model_type)):
+        mapping = mappings.get_checkpoint_conversion_mapping(theirs)
+        if mapping and original.__module__.startswith("transformers."):
+            mappings.register_checkpoint_conversion_mapping(ours, mapping, overwrite=True)
+
+
+def _lost_weights(model: Any, info: Mapping[str, Any]) -> set[str]:
+    """A new head or a resized embedding may start from random weights, but no block may.
+
+    Nor may any part of a layer if the file has layers' weights left over: those were meant for it.
+    """
+    slots = [path for spec in model.swiglu_blocks for path in (gated_slot(spec), spec["second"])]
+    needed = {weight for path in slots for weight in module_at(model, path).parameters()}
+    if any(map(_IN_A_LAYER.search, info["unexpected_keys"])):
+        body = model.base_model.named_parameters()
+        needed |= {weight for key, weight in body if _IN_A_LAYER.search(key)}
+    unloaded = {*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}
+    return unloaded & {key for key, weight in model.named_parameters() if weight in needed}
+
+
 class SwiGLUConfig:
     """Mixin for a config class: it keeps the guard up for all but the classes below."""
 
@@ -220,15 +249,10 @@ class SwiGLUModel:
     config: Any
     swiglu_blocks: list[Mapping[str, Any]]
 
-    @classmethod
-    def is_custom_code(cls) -> bool:
-        """As for the original's class, so that transformers renames the weights in the same way."""
-        original: Any = cls.__mro__[cls.__mro__.index(SwiGLUModel) + 1]
-        return bool(original.is_custom_code())
-
     def post_init(self: Any) -> None:
         if self.config.swiglu["format_version"] > FORMAT_VERSION:
             raise ValueError("This model's format is newer than this copy of modeling_swiglu.py.")
+        _rename_as_the_original(self)
         specs = (located(self, spec) for spec in self.config.swiglu["blocks"])
         self.swiglu_blocks = [spec for spec in specs if spec]
         for spec in self.swiglu_blocks:
@@ -244,14 +268,7 @@ class SwiGLUModel:
         finally:
             _loading.reset(token)
 
-        # A new head or a resized embedding may start from random weights, but no block may.
-        unloaded = {*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}
-        slots = [path for s in model.swiglu_blocks for path in (gated_slot(s), s["second"])]
-        weights = {weight for path in slots for weight in module_at(model, path).parameters()}
-        lost = unloaded & {key for key, weight in model.named_parameters() if weight in weights}
-        # An MLP that was not found is still the original's, and its block does not fit it.
-        downs = {(spec["features"], spec["width"]) for spec in model.config.swiglu["blocks"]}
-        lost.update(key for key, stored, _ in info["mismatched_keys"] if tuple(stored) in downs)
+        lost = _lost_weights(model, info)
         if ARCHITECTURE_PREFIX + cls.__name__ in (model.config.architectures or ()):
             lost.update(info["missing_keys"])
         if lost:

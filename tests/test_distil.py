@@ -70,6 +70,19 @@ def test_a_second_linear_in_a_module_of_its_own_still_reaches_the_stream(monkeyp
     assert not can_skip_finished(model, batch, sites)
 
 
+def test_an_output_that_reaches_the_stream_twice_is_not_aimed_at_it(monkeypatch):
+    model = tiny.model("gpt2")
+
+    def forward(self, x, *args, **kwargs):
+        output = self.mlp(self.ln_2(x))
+        return x + output + 5 * output.roll(1, -1)
+
+    monkeypatch.setattr(type(model.base_model.h[0]), "forward", forward)
+    monkeypatch.setattr("ffn_surgery.surgery.rows.aim", None)
+    ids = torch.randint(300, (16, 32), generator=torch.Generator().manual_seed(0))
+    assert tiny.kl(model, run(model, [batch_of(ids)])) < 0.05
+
+
 def test_an_activation_that_is_a_function_in_an_attribute_is_replaced():
     plain, with_function = (tiny.model("gpt2", activation_function="relu") for _ in range(2))
     for layer in with_function.base_model.h:

@@ -7,7 +7,7 @@ import kinds
 import pytest
 import torch
 from helpers import ROOT, edit_json
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import BRIEF
 from torch import nn
 from transformers import AutoModel, AutoModelForImageClassification
@@ -75,6 +75,25 @@ def test_a_head_that_this_release_lacks_does_not_stop_the_others(vit, tmp_path):
     assert "import ViTModel" in classes.read_text()
     classes.write_text(classes.read_text().replace("import ViTModel", "import ViTOfTomorrow"))
     assert torch.equal(features(classes.parent, AutoModelForImageClassification), features(vit))
+
+
+def test_a_users_subclass_loads_the_same_weights(vit):
+    model = AutoModel.from_pretrained(vit, trust_remote_code=True)
+
+    class Mine(type(model)):
+        def _init_weights(self, module):
+            if isinstance(module, nn.Linear):
+                module.weight.data.normal_()
+
+    assert torch.equal(features(vit, Mine), features(vit))
+
+
+def test_another_head_does_not_start_a_renamed_part_of_a_layer_afresh(vit, tmp_path):
+    path = shutil.copytree(vit, tmp_path / "copy") / "model.safetensors"
+    weights = load_file(vit / path.name)
+    save_file({key.replace(".query.", ".asks."): weights[key] for key in weights}, path)
+    with pytest.raises(OSError, match="lacks weights"):
+        features(path.parent)
 
 
 def test_a_block_that_is_not_found_is_never_left_random(vit, tmp_path):

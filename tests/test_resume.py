@@ -178,6 +178,10 @@ def test_a_damaged_or_newer_checkpoint_is_named(stopped, out):
     os.truncate(next(latest.glob("*.safetensors")), 9999)
     with pytest.raises(SurgeryError, match="step-00000005 is damaged"):
         do(stopped)
+    stage = json.loads((latest / "state.json").read_text())["stage"]
+    edit_json(latest / "state.json", stage=stage | {"versions": {"transformers": "5.0"}})
+    with pytest.raises(SurgeryError, match=r"Install transformers 5\.0"):
+        do(stopped)
     edit_json(latest / "state.json", format_version=99)
     with pytest.raises(SurgeryError, match="Upgrade"):
         do(stopped)

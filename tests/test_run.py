@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 import tiny
@@ -16,6 +17,7 @@ from ffn_surgery import SurgeryError
 from ffn_surgery.checkpoint.output import locked
 from ffn_surgery.cli import main
 from ffn_surgery.commands import convert, evaluate, export, recover
+from ffn_surgery.commands.contents import is_unchanged, record
 from ffn_surgery.config import RunOptions
 
 STEPS = {"convert": convert, "recover": recover, "evaluate": evaluate, "export": export}
@@ -116,6 +118,17 @@ def test_a_finished_step_is_not_passed_off_as_another(job, taken, data, tmp_path
     own.write_text(text)
     ffn_surgery.run(job(recover={"seed": 1}), data=own)
     assert taken == [*STEPS, *[*STEPS][1:]]
+
+
+def test_renaming_the_folders_of_classes_is_an_edit(tmp_path):
+    (tmp_path / "cat").mkdir()
+    (tmp_path / "cat/1.jpg").write_text("a picture")
+    then = record(tmp_path)
+    assert is_unchanged(tmp_path, then)
+    # A file's clock ticks only every few milliseconds.
+    time.sleep(0.05)
+    (tmp_path / "cat").rename(tmp_path / "dog")
+    assert not is_unchanged(tmp_path, then)
 
 
 def test_steps_stamped_in_format_1_still_stand(job, taken, out):

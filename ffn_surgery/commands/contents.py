@@ -26,8 +26,8 @@ def _files(path: Path) -> list[Path]:
 
 
 def _last_touched(path: Path) -> int:
-    # Unlike the time of modification, no tool sets this one back.
-    return max((file.stat().st_ctime_ns for file in _files(path)), default=0)
+    # Unlike the time of modification, no tool sets this one back. Renaming a folder moves its own.
+    return max(each.stat().st_ctime_ns for each in (path, *path.rglob("*")) if each.exists())
 
 
 @cache

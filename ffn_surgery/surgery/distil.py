@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ffn_surgery.fit.block import Recipe, fit_block
-from ffn_surgery.fit.caution import ONE_JOB, OPEN_ENDED, PICTURES
+from ffn_surgery.fit.caution import ONE_JOB, OPEN_ENDED, PICTURES, SOUNDS, Caution
 from ffn_surgery.fit.problem import Rows
 from ffn_surgery.journal import Entry, Journal
 from ffn_surgery.modeling_swiglu import graft, new_block
@@ -18,7 +18,7 @@ from ffn_surgery.products import fast_products
 from ffn_surgery.progress import log, progress
 from ffn_surgery.scratch import IN_MEMORY, Scratch
 from ffn_surgery.surgery.patching import sharing_weights
-from ffn_surgery.surgery.replay import Replay, can_skip_finished
+from ffn_surgery.surgery.replay import Replay, adds_to_the_stream, can_skip_finished
 from ffn_surgery.surgery.rows import corrective_rows, own_rows, seen_inputs
 from ffn_surgery.surgery.sensitivity import sensitivities
 from ffn_surgery.surgery.site import BlockFit, Site
@@ -31,6 +31,14 @@ from ffn_surgery.team import SOLO, Team
 # Reading a layer's activations takes about as long as this many epochs of refinement.
 _CAPTURE_COST = 1.7
 _ERRORS = "solved_error", "refined_error", "ungated_error"
+
+
+def _caution(task: Task) -> Caution:
+    if task.even:
+        return OPEN_ENDED
+    if task.reads_images:
+        return PICTURES
+    return SOUNDS if task.reads_audio else ONE_JOB
 
 
 @flushing_denormals()
@@ -57,12 +65,13 @@ def distil(
     skip_finished = len(regular) == len(sites) and can_skip_finished(original, batches[0], sites)
     if not skip_finished:
         log("This model's layers cannot be run one at a time, so conversion will be slower.")
+        regular = [site for site in regular if adds_to_the_stream(original, batches[0], site)]
     converted = sharing_weights(original)
     teacher, student = (
         Replay(model, batches, sites, skip_finished, scratch, team)
         for model in (original, converted)
     )
-    caution = OPEN_ENDED if task.even else PICTURES if task.reads_images else ONE_JOB
+    caution = _caution(task)
     budget = 0 if task.even else count_tokens(batches)
     seen: dict[Site, tuple[Tensor, Tensor]] = {}
 

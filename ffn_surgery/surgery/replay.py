@@ -204,14 +204,17 @@ class Replay:
         def zeros(features: int, x: Tensor) -> Tensor:
             return x.new_zeros(*x.shape[:-1], features)
 
+        def unless_ours(activate: Any, z: Tensor) -> Tensor:
+            """Other parts may share the activation, and they still need it."""
+            return z if inputs and not outputs else activate(z)
+
         if without_mlp:
             stack.enter_context(replaced_forward(first, partial(zeros, site.hidden)))
             stack.enter_context(replaced_forward(second, partial(zeros, site.features)))
             activation = self._module(site.activation)
             if gated_slot(site.spec()) == site.first and isinstance(activation, nn.Module):
-                # Layers may share one activation, and those that run earlier still need it.
                 own = activation.forward
-                stack.enter_context(replaced_forward(activation, lambda z: z if inputs else own(z)))
+                stack.enter_context(replaced_forward(activation, partial(unless_ours, own)))
         stack.enter_context(
             first.register_forward_pre_hook(lambda _, x: inputs.append(as_rows(x[0])))
         )
@@ -232,6 +235,18 @@ def _sketch(rows: Tensor) -> Tensor:
     return rows @ mixing.to(rows)
 
 
+def _adds_up(whole: Capture, rest: Capture) -> bool:
+    added = whole.outputs if whole.scale is None else whole.outputs * whole.scale
+    return agree(rest.stream + added, whole.stream, tolerance=1e-5)
+
+
+def adds_to_the_stream(model: PreTrainedModel, batch: Batch, site: Site) -> bool:
+    """Whether the stream is the MLP's output plus a rest that is the same without it."""
+    replay = Replay(model, [batch], [site], skip_finished=False)
+    (whole,), (rest,) = replay.read(site), replay.read(site, without_mlp=True)
+    return _adds_up(whole, rest)
+
+
 def can_skip_finished(model: PreTrainedModel, batch: Batch, sites: Sequence[Site]) -> bool:
     """Whether skipping finished layers changes nothing.
 
@@ -244,8 +259,7 @@ def can_skip_finished(model: PreTrainedModel, batch: Batch, sites: Sequence[Site
 
     def is_unchanged(site: Site) -> bool:
         (whole,), (rest,) = teacher.read(site), student.read(site, without_mlp=True)
-        added = whole.outputs if whole.scale is None else whole.outputs * whole.scale
-        return agree(rest.stream + added, whole.stream, tolerance=1e-5) and all(
+        return _adds_up(whole, rest) and all(
             agree(_sketch(each.inputs), expected[site.first][0], tolerance=1e-5)
             for each in (whole, rest)
         )

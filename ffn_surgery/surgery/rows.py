@@ -119,7 +119,7 @@ def own_rows(
     generator: torch.Generator,
     scratch: Scratch,
 ) -> Rows:
-    """For an MLP that layers share or that tokens are routed to: its own outputs are the aim."""
+    """For an MLP whose errors cannot be corrected, as when it is shared or routed."""
     x, weights = seen[site]
     if others := [inputs for other, (inputs, _) in seen.items() if other != site]:
         (pool,) = scratch.joined([inputs] for inputs in others)

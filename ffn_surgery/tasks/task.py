@@ -86,6 +86,10 @@ class Task(ABC):
     def reads_images(self) -> bool:
         return "pixel_values" in self.subject.probe.inputs
 
+    @property
+    def reads_audio(self) -> bool:
+        return False
+
     @abstractmethod
     def read(self, demand: Demand) -> Prepare:
         """Read the data, so that bad data is refused before any weights are loaded."""

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import transformers
 from torch import Tensor
 
 from ffn_surgery.checkpoint.output import CHECKPOINTS
@@ -45,7 +46,11 @@ class Checkpoint:
         return cls.open(found[max(found)]) if found else None
 
     def read_into(self, tensors: Mapping[str, Tensor]) -> None:
-        with explained(f"The checkpoint {self.folder} is damaged", _DAMAGED):
+        fault, cure = "is damaged", _DAMAGED
+        if (release := self.state.stage.versions["transformers"]) != transformers.__version__:
+            fault = "does not fit the model, whose weights transformers may have renamed"
+            cure = f"Install transformers {release}, under which the run began."
+        with explained(f"The checkpoint {self.folder} {fault}", cure):
             read_parts([self.folder / Path(name).name for name in self.state.parts], tensors)
 
 
