@@ -179,12 +179,12 @@ def test_a_command_says_how_it_was_launched(exported):
     assert "recover exported recovered-2" in line
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", " \r\n")])
 def test_the_card_keeps_the_licence(encoding, newline, original_copy, data, tmp_path, out):
     header = (
         "---\nlicense: other\nlicense_name: ours\nlanguage: [de, no]\nbase_model: a/b\n---\nSecret"
     )
-    (original_copy / "README.md").write_text(header, encoding, newline=newline)
+    (original_copy / "README.md").write_text(header.replace("\n", newline), encoding)
     (original_copy / "LICENSE").write_text("Terms")
     ffn_surgery.convert(original_copy, tmp_path / "a", data=data, base_model="me/mine", **BRIEF)
     ffn_surgery.export(tmp_path / "a", out)

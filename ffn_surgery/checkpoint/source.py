@@ -157,7 +157,9 @@ class Source:
         if (path := self.file("README.md")) is None:
             return {}
         with explained(f"The header of the model card {path} is damaged", "Mend or remove it."):
-            header = ModelCard(path.read_text("utf-8-sig", "replace"), True).data.to_dict()
+            # A space after the header's dashes would hide it, and so lose the licence.
+            lines = map(str.rstrip, path.read_text("utf-8-sig", "replace").split("\n"))
+            header = ModelCard("\n".join(lines), True).data.to_dict()
         return {
             key: [*map(_as_text, value)] if isinstance(value, list) else _as_text(value)
             for key in _INHERITED
