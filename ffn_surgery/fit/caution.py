@@ -27,8 +27,8 @@ class Caution:
 # A model with one job is calibrated on that job. A language model meets text unlike any sample.
 ONE_JOB = Caution()
 OPEN_ENDED = Caution(prior_rows=500, unseen_activity=0.15, metric_damping=0.15, leverage_power=0.6)
-# Neighbouring frames are much alike, so a solve has far fewer independent rows than it seems to.
-SOUNDS = Caution(prior_share=0.4, unseen_activity=0.03)
+# Neighbouring frames of speech are much alike, so there are far fewer independent rows than rows.
+FRAMES = Caution(prior_share=0.4, unseen_activity=0.03)
 # A few hundred pictures show few of the things that a model knows, in patches that are much alike.
 PICTURES = Caution(
     prior_share=0.1,

@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ffn_surgery.fit.block import Recipe, fit_block
-from ffn_surgery.fit.caution import ONE_JOB, OPEN_ENDED, PICTURES, SOUNDS, Caution
 from ffn_surgery.fit.problem import Rows
 from ffn_surgery.journal import Entry, Journal
 from ffn_surgery.modeling_swiglu import graft, new_block
@@ -31,14 +30,6 @@ from ffn_surgery.team import SOLO, Team
 # Reading a layer's activations takes about as long as this many epochs of refinement.
 _CAPTURE_COST = 1.7
 _ERRORS = "solved_error", "refined_error", "ungated_error"
-
-
-def _caution(task: Task) -> Caution:
-    if task.even:
-        return OPEN_ENDED
-    if task.reads_images:
-        return PICTURES
-    return SOUNDS if task.reads_audio else ONE_JOB
 
 
 @flushing_denormals()
@@ -71,7 +62,7 @@ def distil(
         Replay(model, batches, sites, skip_finished, scratch, team)
         for model in (original, converted)
     )
-    caution = _caution(task)
+    caution = task.caution
     budget = 0 if task.even else count_tokens(batches)
     seen: dict[Site, tuple[Tensor, Tensor]] = {}
 

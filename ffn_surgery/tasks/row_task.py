@@ -38,10 +38,6 @@ class RowTask(Task):
     def media(self) -> list[str]:
         return media_kinds(self.subject.probe)
 
-    @property
-    def reads_audio(self) -> bool:
-        return "audio" in self.media
-
     @cached_property
     def length(self) -> int:
         text = self.config if self.config.is_encoder_decoder else self.config.get_text_config()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.fit.caution import FRAMES
 from ffn_surgery.tasks.batch import Demand
 from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.row_task import RowTask
@@ -95,6 +96,7 @@ class Whisper(SpeechSeq2Seq):
 
 class CTC(RowTask, PositionClasses):
     name = "speech recognition with CTC"
+    caution = FRAMES
     target_names = _TRANSCRIPT_NAMES
 
     def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:

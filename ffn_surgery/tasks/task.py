@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ffn_surgery.config import DataOptions
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.fit.caution import ONE_JOB, OPEN_ENDED, PICTURES, Caution
 from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
 from ffn_surgery.tasks.examples import Example, batch_of
 from ffn_surgery.tasks.losses import CLASS_KL, TOKEN_KL, Labels, Loss, class_labels
@@ -87,8 +88,8 @@ class Task(ABC):
         return "pixel_values" in self.subject.probe.inputs
 
     @property
-    def reads_audio(self) -> bool:
-        return False
+    def caution(self) -> Caution:
+        return OPEN_ENDED if self.even else PICTURES if self.reads_images else ONE_JOB
 
     @abstractmethod
     def read(self, demand: Demand) -> Prepare:
