@@ -32,7 +32,7 @@ def fault(folder: Path, part: str, class_name: str, seen: dict[str, Any]) -> str
     except Exception as error:
         return f"raises {type(error).__name__}: {str(error)[:200]}"
     # Releases differ in the further outputs that they return.
-    return None if outputs_agree(outputs[:1], seen[part][:1], tolerance=1e-3) else "OTHER OUTPUTS"
+    return None if outputs_agree(outputs[:1], seen[part][:1], tolerance=1e-4) else "OTHER OUTPUTS"
 
 
 def outcome(folder: Path) -> str:
