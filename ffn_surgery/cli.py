@@ -1,6 +1,7 @@
 """Arguments in, tables out."""
 
 import argparse
+import atexit
 import gc
 import os
 import sys
@@ -49,6 +50,8 @@ def _load_libraries(command: str) -> None:
         module_of(command)
         if is_fresh:
             gc.freeze()
+            # Triton would report its frozen objects as leaks.
+            atexit.register(gc.unfreeze)
     finally:
         gc.enable()
 
