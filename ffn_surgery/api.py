@@ -18,15 +18,11 @@ if TYPE_CHECKING:
     from ffn_surgery.surgery.site import Inspection
 
 
-def module_of(command: str) -> Any:
-    return import_module(f"ffn_surgery.commands.{command}")
-
-
 def execute(command: str, options: Options) -> Any:
     import torch
 
     try:
-        return module_of(command).run(options)
+        return import_module(f"ffn_surgery.commands.{command}").run(options)
     except (MemoryError, RuntimeError) as error:
         # Only the GPU's allocator has an exception class of its own.
         exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)

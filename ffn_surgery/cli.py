@@ -1,15 +1,13 @@
 """Arguments in, tables out."""
 
 import argparse
-import atexit
-import gc
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from ffn_surgery.allocator import reuse_freed_memory
-from ffn_surgery.api import execute, module_of
+from ffn_surgery.api import execute
 from ffn_surgery.config import COMMANDS, Options
 from ffn_surgery.errors import Stopped, SurgeryError
 from ffn_surgery.progress import is_main_process, log
@@ -25,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = COMMANDS[command].resolve(**arguments)
         reuse_freed_memory()
-        _load_libraries(command)
+        _quieten_libraries()
         result = execute(command, options)
     except Stopped as stop:
         log(str(stop))
@@ -39,21 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if is_main_process():
         _print(result, as_json)
     return _LIMIT_MISSED if getattr(result, "missed", None) else 0
-
-
-def _load_libraries(command: str) -> None:
-    """What they make lasts, yet collecting garbage among it would take a quarter of the start."""
-    gc.disable()
-    try:
-        is_fresh = "torch" not in sys.modules
-        _quieten_libraries()
-        module_of(command)
-        if is_fresh:
-            gc.freeze()
-            # Triton would report its frozen objects as leaks.
-            atexit.register(gc.unfreeze)
-    finally:
-        gc.enable()
 
 
 def _quieten_libraries() -> None:
