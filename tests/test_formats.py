@@ -23,10 +23,11 @@ def holds(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
-def test_an_earlier_format_opens_whole(version, data, tmp_path, out):
+@pytest.mark.parametrize(("version", "report_version"), [(1, 1), (2, 2), (3, 3), (4, 3)])
+def test_an_earlier_format_opens_whole(version, report_version, data, tmp_path, out):
     model, original = FIXTURES / f"format_{version}/recovered", FIXTURES / "format_1/original"
     stored = json.loads((model / "report.json").read_text())
+    assert stored["format_version"] == report_version
     assert json.loads((model / "config.json").read_text())["swiglu"]["format_version"] == version
     assert (
         ffn_surgery.evaluate(model, original=original, data=data, tokens=500).metrics["kl"] < 0.01

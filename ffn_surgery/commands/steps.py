@@ -116,6 +116,6 @@ class Steps:
 
     def _write_stamp(self, command: str) -> None:
         records = {name: contents.record(path) for name, path in self._local_paths(command).items()}
-        described = {"options": self._described(command), "contents": records}
-        content = {"format_version": _FORMAT_VERSION} | described
+        options = self._described(command)
+        content = {"format_version": _FORMAT_VERSION, "options": options, "contents": records}
         self._stamp(command).write_text(json.dumps(content, indent=2), encoding="utf-8")

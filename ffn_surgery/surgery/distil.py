@@ -62,7 +62,6 @@ def distil(
         Replay(model, batches, sites, skip_finished, scratch, team)
         for model in (original, converted)
     )
-    caution = task.caution
     budget = 0 if task.even else count_tokens(batches)
     seen: dict[Site, tuple[Tensor, Tensor]] = {}
 
@@ -80,7 +79,7 @@ def distil(
                     mlp,
                     sensitivity,
                     task,
-                    caution.correction,
+                    task.caution.correction,
                     lambda share: advance(share * _CAPTURE_COST),
                 )
             else:
@@ -98,7 +97,7 @@ def distil(
             rows,
             sensitivity.metric,
             sensitivity.leverage,
-            Recipe(site.width, epochs, site.gate, caution, budget),
+            Recipe(site.width, epochs, site.gate, task.caution, budget),
             generator,
             scratch,
             lambda share: advance(share * epochs),
