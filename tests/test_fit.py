@@ -147,9 +147,7 @@ def test_refinement_lowers_the_error_and_brings_up_alive(activation, bias):
     assert not bias or fitted.ungated_error > 1.02 * fitted.refined_error
 
 
-@pytest.mark.parametrize(("price", "varies"), [(1.0, True), (0.0, False)])
-def test_up_keeps_some_variation_only_if_that_is_cheap(price, varies, monkeypatch):
-    monkeypatch.setattr(refine, "_PRICE_OF_GATING", price)
+def test_a_change_that_gains_nothing_is_not_kept():
     _, rows = problem()
     origin = SwiGLU(D, WIDTH).requires_grad_(False)
     origin.gated.up_proj.weight.zero_(), origin.gated.up_proj.bias.fill_(1)
@@ -159,9 +157,7 @@ def test_up_keeps_some_variation_only_if_that_is_cheap(price, varies, monkeypatc
     both = Rows(
         rows.inputs.repeat(2, 1), torch.cat([targets + noise, targets - noise]), torch.ones(6000)
     )
-    kept = refine._part_of_the_way(origin, SwiGLU(D, WIDTH).requires_grad_(False), both)
-    variation = kept.gated.up_proj(rows.inputs).std(0).mean().item()
-    assert variation == pytest.approx(0.01 * varies, abs=1e-4)
+    assert refine._part_of_the_way(origin, SwiGLU(D, WIDTH).requires_grad_(False), both) is origin
 
 
 def test_a_refinement_that_diverges_is_discarded(monkeypatch):

@@ -21,9 +21,6 @@ _ROWS_AT_ONCE = 32 * _BATCH_ROWS
 _LEAST_STEPS = 5
 # With few rows, the steps overshoot. A part of the way is then still a gain.
 _SHARES_OF_THE_WAY = 1.0, 0.85, 0.7, 0.5, 0.3, 0.15, 0.05
-# A block whose up is constant is gated in name only. So up keeps enough of what it learnt to vary
-# by this share of its size, unless that raises the error by more than the price.
-_LEAST_VARIATION, _PRICE_OF_GATING = 0.01, 0.01
 
 
 @torch.no_grad()
@@ -66,27 +63,16 @@ def refine(
 
 
 def _part_of_the_way(origin: SwiGLU, end: SwiGLU, validation: Rows) -> SwiGLU:
-    def between(share: float, up_share: float) -> tuple[SwiGLU, float]:
-        block = copy.deepcopy(origin)
-        for (name, weight), last in zip(block.named_parameters(), end.parameters(), strict=True):
-            weight.lerp_(last, up_share if "up_proj" in name else share)
-        return block, relative_error(block, validation)
-
-    best, kept, least = origin, 0.0, relative_error(origin, validation)
+    best, least = origin, relative_error(origin, validation)
     for share in _SHARES_OF_THE_WAY:
-        candidate, error = between(share, share)
+        candidate = copy.deepcopy(origin)
+        for weight, last in zip(candidate.parameters(), end.parameters(), strict=True):
+            weight.lerp_(last, share)
         # A NaN compares false, so a run that diverges can never be chosen.
-        if error < least:
-            best, kept, least = candidate, share, error
-        elif kept:
+        if (error := relative_error(candidate, validation)) < least:
+            best, least = candidate, error
+        elif best is not origin:
             break
-
-    def variation(block: SwiGLU) -> float:
-        return float(block.gated.up_proj(validation.inputs).std(0).mean())
-
-    if variation(best) < _LEAST_VARIATION < variation(end):
-        candidate, error = between(kept, _LEAST_VARIATION / variation(end))
-        return candidate if error < least * (1 + _PRICE_OF_GATING) else best
     return best
 
 
