@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ffn_surgery.config import COMMANDS, Options
 from ffn_surgery.config_file import PathLike
-from ffn_surgery.errors import SurgeryError
+from ffn_surgery.errors import SurgeryError, missing_package
 
 if TYPE_CHECKING:
     from ffn_surgery.report.schema import Evaluation, Report
@@ -23,6 +23,10 @@ def execute(command: str, options: Options) -> Any:
 
     try:
         return import_module(f"ffn_surgery.commands.{command}").run(options)
+    except ImportError as error:
+        if fault := missing_package(error, f"`{command}` cannot go on"):
+            raise fault from error
+        raise
     except (MemoryError, RuntimeError) as error:
         # Only the GPU's allocator has an exception class of its own.
         exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -109,6 +109,9 @@ class DataOptions(Options):
     target_column: str | None = Field(
         None, description="the reference output: a translation, a transcript or a label"
     )
+    labels_are: Literal["names", "indices"] | None = Field(
+        None, description="whether labels are the classes' `names` or `indices`, where both fit"
+    )
     language: str | None = Field(
         None, description="for Whisper, which otherwise detects it, or the target's, as for NLLB"
     )

@@ -9,7 +9,27 @@ import yaml
 
 from ffn_surgery.errors import SurgeryError, explained, unknown
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            name, line = _option(key.value), key.start_mark.line + 1
+            if name in lines:
+                raise SurgeryError(
+                    f"The config file has `{name}` twice, on lines {lines[name]} and {line}.",
+                    "Join the two, or delete one.",
+                )
+            lines[name] = line
+        return super().construct_mapping(node, deep)
+
+
+def _option(key: object) -> str:
+    return str(key).lower().replace("-", "_")
 
 
 class ConfigFile(NamedTuple):
@@ -25,7 +45,9 @@ class ConfigFile(NamedTuple):
         with explained(
             f"Cannot read the config file {path}", "Give the path of a valid YAML file."
         ):
-            shared = {} if path is None else _mapping(yaml.safe_load(Path(path).read_bytes()), path)
+            shared = (
+                {} if path is None else _mapping(yaml.load(Path(path).read_bytes(), _Loader), path)
+            )
         sections = {command: _mapping(shared.pop(command, None), path) for command in commands}
         for key in shared:
             if key not in options:
@@ -39,7 +61,7 @@ def _mapping(node: object, path: PathLike | None) -> dict[str, Any]:
             f"The config file {path} has {str(node)[:60]!r} where options should be.",
             "Write one option to a line, such as `tokens: 100000`.",
         )
-    return {str(key).lower().replace("-", "_"): value for key, value in (node or {}).items()}
+    return {_option(key): value for key, value in (node or {}).items()}
 
 
 def unknown_option(name: str, known: list[str]) -> SurgeryError:

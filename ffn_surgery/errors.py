@@ -2,10 +2,13 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+_ADVICE = re.compile(r"""pip install (?:-\S+ )*['"]?(\w[\w-]*)|requires the (\S+) library""")
 
 
 class SurgeryError(Exception):
@@ -42,6 +45,20 @@ def read_versioned(path: Path, newest: int, name: object = None) -> dict[str, An
     return stored
 
 
+def missing_package(error: BaseException | None, cause: str) -> SurgeryError | None:
+    """If Python or transformers says, in this error or in what caused it, what to install."""
+    if error is None:
+        return None
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        name = error.name.partition(".")[0]
+        cure = f"Run `pip install {name}`, or install the package that has that module."
+        return SurgeryError(f"{cause}: the module {error.name} is not installed.", cure)
+    if isinstance(error, ImportError) and (advice := _ADVICE.search(str(error))):
+        package = (advice[1] or advice[2]).lower()
+        return SurgeryError(f"{cause}: it needs {package}.", f"Run `pip install {package}`.")
+    return missing_package(error.__cause__, cause)
+
+
 @contextmanager
 def explained(cause: str, cure: str) -> Iterator[None]:
     """Wrap a library call on a user's input, which can fail with any type of exception."""
@@ -50,5 +67,7 @@ def explained(cause: str, cure: str) -> Iterator[None]:
     except SurgeryError:
         raise
     except Exception as error:
+        if fault := missing_package(error, cause):
+            raise fault from error
         summary = " ".join(str(error).split())[:300] or type(error).__name__
         raise SurgeryError(f"{cause}: {summary}", cure) from error

@@ -1,7 +1,6 @@
 """Finished work, kept on disk so that a run which was killed does not repeat it."""
 
 import hashlib
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,11 +9,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ffn_surgery.errors import explained
+from ffn_surgery.ownership import remove_ours, require_ours, tensors_named
 from ffn_surgery.progress import log
 from ffn_surgery.scratch import bytes_of
 from ffn_surgery.team import SOLO, Team
 
-Entry = dict[str, Tensor]
+type Entry = dict[str, Tensor]
 
 _FORMAT_VERSION = "1"
 
@@ -24,6 +24,8 @@ class Journal:
 
     def __init__(self, folder: Path | None = None, team: Team = SOLO) -> None:
         self.folder, self._team = folder, team
+        if folder:
+            require_ours(folder, Path.is_dir)
         self._hash = hashlib.sha256(_FORMAT_VERSION.encode())
 
     def depends_on(self, *facts: object) -> None:
@@ -63,4 +65,4 @@ class Journal:
 
     def discard(self) -> None:
         if self.folder:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            remove_ours(self.folder, tensors_named(r"[0-9a-f]{24}\.(safetensors|unfinished)"))

@@ -5,9 +5,9 @@ ffn_surgery copies this file, as it is, into every model that it converts.
 A block may have another gate of the GLU family (Shazeer, 2020) in place of silu.
 """
 
-import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial, reduce
 from typing import Any
@@ -37,6 +37,8 @@ GATES: dict[str, Callable[[Tensor], Tensor]] = {
 
 _ACTIVATION_HOMES = "transformers.activations", "torch.nn.modules.activation"
 _IN_A_LAYER = re.compile(r"\.\d+\.")
+_PARTS = "first", "activation", "second"
+_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _loading = ContextVar("loading", default=False)
 
 
@@ -48,6 +50,8 @@ class GatedProjection(nn.Module):
     ) -> None:
         super().__init__()
         self.gate = gate
+        # Where it was grafted. A copy of a layer takes this along.
+        self.spec: Mapping[str, Any] = {}
         self.gate_proj = nn.Linear(features, width, bias, **factory)
         self.up_proj = nn.Linear(features, width, bias, **factory)
 
@@ -112,6 +116,7 @@ def graft(model: nn.Module, spec: Mapping[str, Any], block: SwiGLU | None = None
     if block is None:
         old = module_at(model, spec["first"]).weight
         block = new_block(spec, device=old.device, dtype=old.dtype)
+    block.gated.spec = spec
     parts: dict[str, nn.Module] = {spec["activation"]: nn.Identity()}
     parts |= {gated_slot(spec): block.gated, spec["second"]: block.down_proj}
     for path, module in parts.items():
@@ -153,15 +158,73 @@ def _renamed(model: Any, spec: Mapping[str, Any]) -> dict[str, Any]:
         return next((place for place in places if _has(model, place)), places[0])
 
     gate_key, down_key = spec.get("stored_as") or block_keys(spec)
-    slot, old_slot = owner(gate_key, ".gate_proj.weight"), gated_slot(spec)
+    moved = _moved(spec, owner(gate_key, ".gate_proj.weight"))
+    return {**moved, "second": owner(down_key, ".weight")}
 
-    def moved_with_the_gate(path: str) -> str:
-        steps = posixpath.relpath(*(f"/{each.replace('.', '/')}" for each in (path, old_slot)))
-        moved = posixpath.normpath(posixpath.join(slot.replace(".", "/"), steps))
-        return FROM_THE_TOP + moved[1:].replace("/", ".")
 
-    paths = {part: moved_with_the_gate(spec[part]) for part in ("first", "activation")}
-    return {**spec, **paths, "second": owner(down_key, ".weight")}
+def _moved(spec: Mapping[str, Any], slot: str) -> dict[str, Any]:
+    """The spec of a block whose gate is now in this slot, with its other parts beside it."""
+    old, new = (path.removeprefix(FROM_THE_TOP).split(".") for path in (gated_slot(spec), slot))
+
+    def follow(path: str) -> str:
+        steps = path.removeprefix(FROM_THE_TOP).split(".")
+        shared = sum(steps[:count] == old[:count] for count in range(1, len(old) + 1))
+        kept = new[: max(0, len(new) - len(old) + shared)]
+        return FROM_THE_TOP * slot.startswith(FROM_THE_TOP) + ".".join(kept + steps[shared:])
+
+    return {**spec, **{part: follow(spec[part]) for part in _PARTS}}
+
+
+def present_blocks(model: Any) -> list[dict[str, Any]]:
+    """The specs of the blocks that a model has now, wherever they came from."""
+    base = "" if model.base_model is model else f"{model.base_model_prefix}."
+    specs = []
+    for name, module in model.named_modules():
+        # Each converted model brings its own copy of the class.
+        if type(module).__name__ == GatedProjection.__name__:
+            if not hasattr(module, "spec"):
+                raise ValueError(f"{name} is of an older model. Run `ffn_surgery export` on that.")
+            path = _WRAPPERS.sub("", name)
+            slot = path.removeprefix(base) if path.startswith(base) else FROM_THE_TOP + path
+            specs.append(_moved(module.spec, slot))
+    return specs
+
+
+def described(model: Any, specs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What the config says of these blocks: where each is, under what names a file stores it, and
+    how deep each stack is in which every layer has one.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    keys = {weight: _WRAPPERS.sub("", key) for key, weight in model.named_parameters()}
+    blocks, stacks = [], defaultdict(set)
+    for spec in specs:
+        weights = [module_at(model, path) for path in block_keys(spec)]
+        names = [min(revert_weight_conversion(model, {keys[each]: each})) for each in weights]
+        blocks.append({**spec, "stored_as": names})
+        for index in _IN_A_LAYER.finditer(spec["first"]):
+            stacks[spec["first"][: index.start()]].add(index[0])
+    depths = {stack: len(layers) for stack, layers in stacks.items()}
+    return {"blocks": blocks, "depths": {s: n for s, n in depths.items() if n == _depth(model, s)}}
+
+
+def _depth(model: nn.Module, stack: str) -> int:
+    return len(module_at(model, stack)._modules) if _has(model, stack) else 0
+
+
+def _with_added_layers(model: Any) -> list[Mapping[str, Any]]:
+    """A tool that repeats layers in the files changes only their number in the config."""
+    specs = list(model.config.swiglu["blocks"])
+    for stack, depth in model.config.swiglu.get("depths", {}).items():
+        last = f"{stack}.{depth - 1}."
+        specs += [
+            {**spec, "stored_as": None}
+            | {part: spec[part].replace(last, f"{stack}.{index}.", 1) for part in _PARTS}
+            for index in range(depth, _depth(model, stack))
+            for spec in specs
+            if spec["first"].startswith(last)
+        ]
+    return specs
 
 
 def _only_activation(model: nn.Module, first: str) -> str:
@@ -221,6 +284,18 @@ def _lost_weights(model: Any, info: Mapping[str, Any]) -> set[str]:
     return unloaded & {key for key, weight in model.named_parameters() if weight in needed}
 
 
+def _new_cross_attention(model: Any, info: Mapping[str, Any]) -> set[str]:
+    """A model that is made the decoder of another gets all of it afresh."""
+    keys = {key for key, _ in model.named_parameters() if re.search("cross_?att", key)}
+    is_new = getattr(model.config, "add_cross_attention", False) and keys <= {*info["missing_keys"]}
+    return keys if is_new else set()
+
+
+def _is_in_place(model: nn.Module, spec: Mapping[str, Any]) -> bool:
+    path = f"{gated_slot(spec)}.spec"
+    return _has(model, path) and module_at(model, path) == spec
+
+
 class SwiGLUConfig:
     """Mixin for a config class: it keeps the guard up for all but the classes below."""
 
@@ -253,11 +328,19 @@ class SwiGLUModel:
         if self.config.swiglu["format_version"] > FORMAT_VERSION:
             raise ValueError("This model's format is newer than this copy of modeling_swiglu.py.")
         _rename_as_the_original(self)
-        specs = (located(self, spec) for spec in self.config.swiglu["blocks"])
+        specs = (located(self, spec) for spec in _with_added_layers(self))
         self.swiglu_blocks = [spec for spec in specs if spec]
         for spec in self.swiglu_blocks:
             graft(self, spec)
         super().post_init()  # type: ignore[misc]
+
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Layers may have been dropped, repeated or moved since the config was read."""
+        present, recorded = present_blocks(self), self.swiglu_blocks
+        if len(present) != len(recorded) or not all(_is_in_place(self, s) for s in recorded):
+            self.config.swiglu = self.config.swiglu | described(self, present)
+            self.swiglu_blocks = present
+        return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
 
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
@@ -270,7 +353,7 @@ class SwiGLUModel:
 
         lost = _lost_weights(model, info)
         if ARCHITECTURE_PREFIX + cls.__name__ in (model.config.architectures or ()):
-            lost.update(info["missing_keys"])
+            lost.update({*info["missing_keys"]} - _new_cross_attention(model, info))
         if lost:
             raise OSError(f"This checkpoint lacks weights that the model needs: {sorted(lost)}")
         return (model, info) if output_loading_info else model

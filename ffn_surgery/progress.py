@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-Advance = Callable[[float], None]
+type Advance = Callable[[float], None]
 
 SECONDS_BETWEEN_LINES = 30
 

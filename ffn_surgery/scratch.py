@@ -7,7 +7,7 @@ when they are used. The files have no name, so even a killed run leaves none beh
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
@@ -115,8 +115,8 @@ class Shelf:
         )
         return flat.view(tensor.shape)
 
-    def take_weights(self, module: nn.Module, dtype: torch.dtype) -> None:
-        """Those that are not yet on the CPU in `dtype`."""
+    def take_weights(self, module: nn.Module, dtype_of: Callable[[Tensor], torch.dtype]) -> None:
+        """Those that are not yet on the CPU in their dtype."""
         for weight in module.parameters():
-            if weight.dtype != dtype or not weight.is_cpu:
+            if weight.dtype != (dtype := dtype_of(weight)) or not weight.is_cpu:
                 weight.data = self.keep(weight.data.to(dtype))

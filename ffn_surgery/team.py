@@ -3,15 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from ffn_surgery.errors import SurgeryError
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
@@ -38,14 +35,14 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, jobs: Sequence[Job]) -> Sequence[Job]:
+    def share[Job](self, jobs: Sequence[Job]) -> Sequence[Job]:
         return jobs[self.rank :: self.size]
 
-    def fillers(self, jobs: Sequence[Job]) -> Sequence[Job]:
+    def fillers[Job](self, jobs: Sequence[Job]) -> Sequence[Job]:
         """What makes this process's share as long as the longest."""
         return jobs[:1] if len(self.share(jobs)) * self.size < len(jobs) else ()
 
-    def each(self, work: Callable[[], Result]) -> list[Result]:
+    def each[Result](self, work: Callable[[], Result]) -> list[Result]:
         """Every process's result. A fault that one meets is raised in all, so that none waits."""
         if self.size == 1:
             return [work()]
@@ -56,7 +53,7 @@ class Team:
                 raise error
         return [result for result, _ in outcomes]
 
-    def first(self, work: Callable[[], Result]) -> Result:
+    def first[Result](self, work: Callable[[], Result]) -> Result:
         """The first process does the work, and all get its result or its fault."""
         if self.size == 1:
             return work()
@@ -67,17 +64,17 @@ class Team:
             raise error
         return result
 
-    def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
+    def map[Job, Result](self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
         """Each process does its share, and each gets all of the results, in order."""
         mine = [*self.share(jobs), *(self.fillers(jobs) if self.in_step else ())]
         with self.apart():
             shares = self.each(lambda: [work(job) for job in mine])
         return self.in_order(shares, len(jobs))
 
-    def in_order(self, shares: Sequence[Sequence[Result]], jobs: int) -> list[Result]:
+    def in_order[Result](self, shares: Sequence[Sequence[Result]], jobs: int) -> list[Result]:
         return [shares[index % self.size][index // self.size] for index in range(jobs)]
 
-    def stream(self, mine: Iterator[Result]) -> Iterator[Result]:
+    def stream[Result](self, mine: Iterator[Result]) -> Iterator[Result]:
         """As `map`, for results too large to hold together. `mine` gives this process's."""
         while results := [each for each in self.each(lambda: next(mine, None)) if each is not None]:
             yield from results

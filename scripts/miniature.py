@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from ffn_surgery.checkpoint.classes import stock_heads
+from ffn_surgery.composed_swiglu import stock_heads
 from ffn_surgery.surgery.probe import find_probe
 
 VOCABULARY = 384

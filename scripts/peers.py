@@ -18,8 +18,8 @@ from ffn_surgery.surgery.site import Site
 from ffn_surgery.surgery.verify import mlp_at
 from ffn_surgery.tasks.batch import Batch
 
-Batches = Sequence[Batch]
-Sites = Sequence[Site]
+type Batches = Sequence[Batch]
+type Sites = Sequence[Site]
 
 _BATCH_ROWS, _RATE = 512, 3e-3
 

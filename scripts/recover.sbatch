@@ -20,7 +20,7 @@ finished() { [[ -f $out/report.json ]]; }
 finished && exit 0
 
 # The launcher would die of SIGUSR1 without passing it on, so the processes are told by a file.
-rm -f "$out.work/stop"
+[[ -s $out.work/stop ]] || rm -f "$out.work/stop"
 requeue=
 trap 'requeue=1; mkdir -p "$out.work"; touch "$out.work/stop"' USR1
 # At pre-emption Slurm signals the processes, and requeues the job itself. Wait while they save.

@@ -72,7 +72,7 @@ def kill_once(moment, step, rng):
     if moment == "start":
         time.sleep(rng.uniform(0, 0.5))
     elif moment == "export":
-        wait_until((work(out) / "unfinished_export").exists, team)
+        wait_until((work(out) / "ffn_surgery.export").exists, team)
     else:
         wait_until(lambda: (now := progress())[0] not in ([], last_start) and now[1] >= step, team)
         if moment == "save":

@@ -20,6 +20,15 @@ class Hub(BaseHTTPRequestHandler):
             self.answer({"error": "Invalid token"}, 401)
         elif self.path == "/api/whoami-v2":
             self.answer({"name": "me"})
+        elif "/commits/" in name:
+            fields = {
+                "id": COMMIT,
+                "authors": [],
+                "date": "2027-01-01T00:00:00.000Z",
+                "message": "",
+            }
+            titles = self.server.commits.get(name.partition("/commits/")[0], ["initial commit"])
+            self.answer([fields | {"title": title} for title in titles])
         elif repository := self.server.repositories.get(name):
             files = [{"rfilename": file} for file in repository["files"]]
             self.answer(
@@ -69,7 +78,9 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer({"error": "Storage is full"}, 403)
         files = self.server.repositories[name]["files"]
         for key, value in (json.loads(line).values() for line in body.splitlines()):
-            if key == "file":
+            if key == "header":
+                self.server.commits.setdefault(name, ["initial commit"]).insert(0, value["summary"])
+            elif key == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
             elif key == "lfsFile":
                 files[value["path"]] = self.server.blobs[value["oid"]]
@@ -99,6 +110,7 @@ def serving(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.repositories, server.blobs, server.refuses_commits = {}, {}, False
+        server.commits = {}
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setenv("HF_TOKEN", "token")

@@ -18,7 +18,7 @@ from tiny import BRIEF
 import ffn_surgery
 from ffn_surgery import SurgeryError
 from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.data import lines
+from ffn_surgery.data import json_rows, lines
 from ffn_surgery.data.sample import CHARACTERS_AT_ONCE
 
 
@@ -109,7 +109,8 @@ def test_a_very_long_row_is_read_only_at_its_ends(side, tmp_path, out, monkeypat
 def test_what_is_too_large_to_read_at_once_is_refused(
     name, content, cause, original, tmp_path, out, monkeypatch
 ):
-    monkeypatch.setattr(lines, "LONGEST_ROW", 1000)
+    for module in (lines, json_rows):
+        monkeypatch.setattr(module, "LONGEST_ROW", 1000)
     (tmp_path / name).write_text(content)
     with pytest.raises(SurgeryError, match=cause):
         ffn_surgery.convert(original, out, data=tmp_path / name)

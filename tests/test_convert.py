@@ -86,6 +86,7 @@ def test_the_output_is_safe_to_publish(converted, original, data):
     assert {path.name for path in converted.iterdir()} == {
         "README.md",
         "chat_template.jinja",
+        "composed_swiglu.py",
         "config.json",
         "generation_config.json",
         "model.safetensors",

@@ -2,7 +2,6 @@ import gzip
 import json
 import random
 import tarfile
-from collections import Counter
 
 import datasets
 import pytest
@@ -14,6 +13,7 @@ from ffn_surgery import SurgeryError
 from ffn_surgery.config import DataOptions, EvaluateOptions
 from ffn_surgery.data.deck import Deal
 from ffn_surgery.data.documents import documents
+from ffn_surgery.data.left_out import LeftOut
 from ffn_surgery.data.passages import PASSAGE_CHARACTERS, passages
 from ffn_surgery.data.sample import Reservoir
 from ffn_surgery.data.sources import open_table
@@ -27,7 +27,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 
 def read(source, **options):
-    return list(documents(DataOptions(data=source, **options), tiny.tokenizer(), Counter()))
+    return list(documents(DataOptions(data=source, **options), tiny.tokenizer(), LeftOut()))
 
 
 @pytest.mark.parametrize(
@@ -51,18 +51,11 @@ def test_json_as_people_save_it(name, content, tmp_path):
     assert read(tmp_path / name) == TEXTS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", " \n \n"])
 def test_the_lines_of_a_text_file_are_running_text(encoding, newline, tmp_path):
     (tmp_path / "a.txt").write_bytes(newline.join(TEXTS).encode(encoding))
     assert read(tmp_path / "a.txt") == ["\n".join(TEXTS)]
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
-def test_text_that_is_not_utf8_is_refused(encoding, tmp_path):
-    (tmp_path / "a.txt").write_bytes("\n".join(TEXTS).encode(encoding))
-    with pytest.raises(SurgeryError, match="UTF-8"):
-        read(tmp_path / "a.txt")
 
 
 def test_parquet_with_a_column_and_a_prefix(tmp_path):
@@ -147,7 +140,7 @@ def test_stray_files_do_not_hide_a_folders_text(tmp_path):
     (tmp_path / "the test of time.txt").write_text("a story")
     (tmp_path / "settings.json").write_text('{"text": "no"}')
     (tmp_path / "empty.txt").touch()
-    assert read(tmp_path) == ["\n".join(TEXTS)]
+    assert read(tmp_path) == ["\n".join([*TEXTS, "a story"])]
 
 
 def test_a_hub_name_is_streamed_with_its_configuration(tmp_path, monkeypatch):

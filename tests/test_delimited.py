@@ -80,7 +80,7 @@ def test_one_column_is_not_cut_at_its_punctuation(tmp_path):
         (b'sentence,label\na,1\n"open,0\nb,1\n', "quotes .* do not pair up"),
         (b"Reviews, 2024\nsentence,label\na,1\n", "Its columns are: Reviews, 2024"),
         (b"text,text\na,b\n", "two columns named `text`"),
-        ("sentence,label\né,1\n".encode("cp1252"), "UTF-8"),
+        ("sentence,label\nдюжины,1\n".encode("cp1251"), "UTF-8"),
     ],
 )
 def test_an_ambiguous_file_is_explained(content, message, tmp_path):

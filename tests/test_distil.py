@@ -8,6 +8,7 @@ from miniature import miniature
 
 from ffn_surgery.config import DataOptions
 from ffn_surgery.journal import Journal
+from ffn_surgery.precision import Dtypes
 from ffn_surgery.scratch import IN_MEMORY
 from ffn_surgery.surgery.distil import distil
 from ffn_surgery.surgery.linears import is_linear
@@ -35,7 +36,9 @@ def task_for(model):
 
 def run(model, batches):
     sites = plan_of(model).sites
-    return distil(model, task_for(model), batches, sites, torch.float32, epochs=1, seed=0)[0]
+    return distil(model, task_for(model), batches, sites, Dtypes(torch.float32), epochs=1, seed=0)[
+        0
+    ]
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "opt", "bloom", "falcon", "phi", "mpt"])

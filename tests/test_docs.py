@@ -32,7 +32,7 @@ JOBS = [path.name for path in sorted(ROOT.glob("configs/*.yaml")) if "\nmodel:" 
 STAND_INS = {
     "sentiment": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english",),
     "encoder": ("sentence-transformers/all-MiniLM-L6-v2", "sentences.csv", "scored_pairs.csv"),
-    "translation": ("google-t5/t5-small", "pairs.jsonl"),
+    "translation": ("google-t5/t5-small", "pairs.jsonl", "test_pairs.jsonl"),
     "photos": ("google/vit-base-patch16-224", "photos/train", "photos/test"),
     "image-text": ("openai/clip-vit-base-patch32", "captioned"),
     "speech": ("openai/whisper-tiny", "clips", "test_clips"),
@@ -52,23 +52,24 @@ def prepared(original, converted, data, tmp_path_factory):
     for kind, (model, *sources) in STAND_INS.items():
         source, options = kinds.checkpoint(kind, tmp_path_factory.mktemp("kind"))
         link(model, source)
-        for name in sources:
-            # Copies, or `run` would see that the test set is the training data.
-            copy = shutil.copytree if options["data"].is_dir() else shutil.copyfile
-            copy(options["data"], folder / name)
-    pairs = (folder / "pairs.jsonl").read_text().splitlines(keepends=True)
-    (folder / "test_pairs.jsonl").write_text("".join(pairs[:5]))
+        for name, part in zip(sources, (slice(5, None), slice(5)), strict=False):
+            is_folder = options["data"].is_dir()
+            (shutil.copytree if is_folder else shutil.copyfile)(options["data"], folder / name)
+            table = folder / name / "metadata.csv" if is_folder else folder / name
+            rows = table.read_text().splitlines(keepends=True)
+            header = [rows.pop(0)] if table.suffix == ".csv" else []
+            table.write_text("".join(header + rows[part]))
     link("hello.flac", folder / "clips/0.flac")
     for name in ("MODEL", "distilbert/distilgpt2"):
         link(name, original)
     link("configs", ROOT / "configs")
-    lines = tiny.sentences(150)
+    lines, others = tiny.sentences(150), tiny.sentences(50, 1)
     kinds.write_jsonl(folder / "corpus.jsonl", [{"text": line} for line in lines])
-    for name in ("TRAIN", "TEST", "test.txt"):
-        (folder / name).write_text("\n".join(lines))
-    for name in ("train.tsv", "dev.tsv"):
+    for name, texts in (("TRAIN", lines), ("TEST", others), ("test.txt", others)):
+        (folder / name).write_text("\n".join(texts))
+    for name, texts in (("train.tsv", lines), ("dev.tsv", others)):
         with (folder / name).open("w", newline="") as file:
-            rows = [("sentence", "label"), *((line, len(line) % 2) for line in lines)]
+            rows = [("sentence", "label"), *((line, len(line) % 2) for line in texts)]
             csv.writer(file, delimiter="\t").writerows(rows)
     classifier, tsv = folder / STAND_INS["sentiment"][0], folder / "train.tsv"
     ffn_surgery.convert(classifier, folder / "classifier", data=tsv, **BRIEF)

@@ -19,10 +19,9 @@ from sklearn.metrics import f1_score
 import ffn_surgery
 from ffn_surgery import SurgeryError
 from ffn_surgery.cli import main
-from ffn_surgery.data.files import ClassIndex
 from ffn_surgery.tasks import statistics
 from ffn_surgery.tasks.classification import Classification
-from ffn_surgery.tasks.labels import class_index, number
+from ffn_surgery.tasks.labels import number
 from ffn_surgery.tasks.seq2seq import Seq2Seq
 from ffn_surgery.tasks.speech import SpeechSeq2Seq
 
@@ -125,19 +124,6 @@ def test_labels_that_are_not_the_models_give_no_accuracy(tmp_path):
     assert "accuracy" not in ffn_surgery.evaluate(source, data=data).metrics
     with pytest.raises(SurgeryError, match="label 2 is not one of the model's"):
         ffn_surgery.evaluate(source, data=data, target_column="label")
-
-
-def test_a_data_sets_own_class_names_outrank_its_numbers():
-    config = transformers.BertConfig(id2label={0: "contradiction", 1: "entailment"})
-    label = ClassIndex(0)
-    label.name = "Entailment"
-    assert [class_index(value, config) for value in (label, 0, "1.0", -1, "NA")] == [
-        1,
-        0,
-        1,
-        None,
-        None,
-    ]
 
 
 def test_scores_may_have_a_decimal_comma_unless_it_is_ambiguous():

@@ -107,8 +107,8 @@ def test_it_trains_with_gradient_checkpointing(converted):
 def test_a_faulty_save_is_never_published(fault, converted, out, monkeypatch):
     write = save._write
 
-    def write_wrongly(model, loader, plan, folder, shard_size):
-        write(model, loader, plan, folder, shard_size)
+    def write_wrongly(model, loader, plan, dtypes, folder, shard_size):
+        write(model, loader, plan, dtypes, folder, shard_size)
         if fault == "weights":
             rewrite_weights(folder, lambda weights: weights[GATE].mul_(1.001))
         else:

@@ -35,7 +35,7 @@ def feed(source, rows, tokens, folder, seed=0, cursor=Cursor()):  # noqa: B008
         return [window_batch(*each) for each in windows(stream, count, 7, 35, [])]
 
     def later(round_, start, count):
-        stream, taken = reader.more(start, count)
+        stream, taken, _ = reader.more(start, count)
         return Corpus(batches(stream, count), [], "", taken=taken)
 
     options = DataOptions(data=source, tokens=tokens, seed=seed)

@@ -74,3 +74,13 @@ def test_a_failed_upload_can_be_run_again(hub, converted, out):
     hub.refuses_commits = False
     ffn_surgery.export(converted, out, push_to_hub="model")
     assert hub.repositories["me/model"]["files"] == as_uploaded(out)
+
+
+def test_an_edit_on_the_hub_is_never_overwritten(hub, converted, tmp_path, out):
+    hub.repositories["me/model"] = {"private": True, "files": {"README.md": b"license: mit"}}
+    ffn_surgery.export(converted, tmp_path / "first", push_to_hub="model")
+    hub.repositories["me/model"]["files"]["README.md"] = b"Mine"
+    hub.commits["me/model"].insert(0, "Update README.md")
+    with pytest.raises(SurgeryError, match="did not write"):
+        ffn_surgery.export(converted, out, push_to_hub="model")
+    assert hub.repositories["me/model"]["files"]["README.md"] == b"Mine"

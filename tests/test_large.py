@@ -40,7 +40,8 @@ def test_weights_on_disk_give_the_same_model(dtype, data, tmp_path, monkeypatch,
     ffn_surgery.convert(source, tmp_path / "disk", data=data, memory="1MB", **tiny.QUICK)
     assert "from disk" in capsys.readouterr().err
     assert same_weights(tmp_path / "memory", tmp_path / "disk")
-    assert [path.name for path in (tmp_path / "disk.work").iterdir()] == ["original.json"]
+    left = {path.name for path in (tmp_path / "disk.work").iterdir()}
+    assert left == {"original.json", "ffn_surgery.rows"}
 
 
 @pytest.mark.parametrize("name", ["sentiment", "translation", "photos", "speech"])

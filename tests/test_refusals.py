@@ -67,11 +67,6 @@ def test_adapter_only(refused, tmp_path):
     refused("adapter", "merge_and_unload", tmp_path / "adapter")
 
 
-def test_pickled_weights(refused, original_copy):
-    (original_copy / "model.safetensors").rename(original_copy / "pytorch_model.bin")
-    refused("never loaded", "save_pretrained", original_copy)
-
-
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_truncated_file(name, refused, original_copy):
     (original_copy / name).write_bytes((original_copy / name).read_bytes()[:100])

@@ -13,7 +13,7 @@ import tiny
 import torch
 import transformers
 from clusters import weights
-from helpers import ROOT
+from helpers import ROOT, write_jsonl
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from tiny import BRIEF
@@ -68,7 +68,8 @@ def report_in(folder):
 def exported(converted, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     ffn_surgery.recover(converted, folder / "recovered", data=data, batch_tokens=128, **BRIEF)
-    ffn_surgery.evaluate(folder / "recovered", data=data, tokens=500).write(folder / "test.json")
+    test = write_jsonl(folder / "test.jsonl", [{"text": t} for t in tiny.sentences(60, 1)])
+    ffn_surgery.evaluate(folder / "recovered", data=test, tokens=500).write(folder / "test.json")
     ffn_surgery.export(folder / "recovered", folder / "exported", evaluation=folder / "test.json")
     return folder / "exported"
 
@@ -156,7 +157,8 @@ def test_users_text_stays_text(text, exported):
 
 def test_the_commands_repeat_the_run(exported, original, data, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    names = {"ORIGINAL": str(original), "TRAIN": str(data), "TEST": str(data)}
+    names = {"ORIGINAL": str(original), "TRAIN": str(data)}
+    names["TEST"] = str(exported.with_name("test.jsonl"))
     for line in repeat.commands(report_in(exported)):
         command, _, file = line.partition(" > ")
         assert main([names.get(word, word) for word in shlex.split(command)[3:]]) == 0

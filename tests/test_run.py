@@ -81,7 +81,7 @@ def test_ctrl_c_leaves_no_out_and_the_rest_is_done_later(name, job, taken, out, 
         else:
             # The files are written, but not yet checked.
             last = "ffn_surgery.checkpoint.save.verify_saved"
-            patch.setattr(last, lambda *_: taken[-1] == name and interrupt())
+            patch.setattr(last, lambda *_: interrupt() if taken[-1] == name else "")
         assert main(["run", "--config", str(job())]) == 130
     assert not out.exists()
     loadable = {path.parent.name for path in work(out).rglob("config.json")}

@@ -18,6 +18,7 @@ from ffn_surgery.checkpoint.load import Loader
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import DataOptions
 from ffn_surgery.journal import Journal
+from ffn_surgery.precision import Dtypes
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.terminal import show
 from ffn_surgery.scratch import IN_MEMORY
@@ -97,7 +98,7 @@ def test_a_tower_that_the_data_hardly_varies_is_refused(tmp_path, out):
     model, task = loader.model(torch.device("cpu")), loader.task(DataOptions(**options))
     batches = task.read(Demand("test", 1, 64))(model, SOLO).train * 4
     with pytest.raises(SurgeryError, match="--exclude text_model"):
-        distil(model, task, batches, ffn_surgery.inspect(source).sites, torch.float32, 1, 0)
+        distil(model, task, batches, ffn_surgery.inspect(source).sites, Dtypes(torch.float32), 1, 0)
 
 
 def test_a_decoders_padding_is_told_from_its_real_tokens(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from safetensors.torch import load_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -78,6 +79,11 @@ def test_a_sentence_transformer_keeps_its_modules_pooling_and_prompts(
         modules=parts, prompts={"query": "ba ku: "}, default_prompt_name="query"
     )
     original.save(str(tmp_path / "st"), create_model_card=False)
+    if not include_prompt:
+        # As most published models have it.
+        dense = tmp_path / "st/2_Dense/model.safetensors"
+        torch.save(load_file(dense), dense.with_name("pytorch_model.bin"))
+        dense.unlink()
     report = ffn_surgery.convert(tmp_path / "st", out, **options, **kinds.QUICK)
     assert report.plan.task == "sentence embedding"
 

@@ -1,9 +1,7 @@
 """Which classes a checkpoint is built from, and the file that declares their SwiGLU subclasses."""
 
 import inspect
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from textwrap import indent
 from typing import Any, Self
 
@@ -11,6 +9,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ffn_surgery.checkpoint.source import Source
+from ffn_surgery.composed_swiglu import stock_heads
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.modeling_swiglu import ARCHITECTURE_PREFIX, SwiGLUConfig, SwiGLUModel
 
@@ -23,6 +22,7 @@ They keep the original names, because transformers looks tokenizers and losses u
 
 from contextlib import suppress
 
+from .composed_swiglu import allow_composition
 from .modeling_swiglu import SwiGLUConfig, SwiGLUModel
 '''
 _OTHER_HEAD = "# Another release of transformers may lack this head.\nwith suppress(ImportError):\n"
@@ -40,7 +40,10 @@ class Classes:
     @classmethod
     def of(cls, source: Source) -> Self:
         config = source.config
-        model_type = str(config.get("model_type"))
+        # timm writes its own kind of config.
+        model_type = str(
+            config.get("model_type", "timm_wrapper" if "pretrained_cfg" in config else None)
+        )
         own_code = (
             config["swiglu"].get("own_code") if source.is_converted else config.get("auto_map")
         )
@@ -103,7 +106,7 @@ class Classes:
             if head is not self.model:
                 declared = _OTHER_HEAD + indent(f"{_import(head)}\n{declared}", "    ")
             parts.append(declared)
-        return "\n\n".join(parts)
+        return "\n\n".join([*parts, f"allow_composition({config})\n"])
 
 
 def is_stock(class_: Any) -> bool:
@@ -117,25 +120,6 @@ def _import(class_: Any) -> str:
 
 def _reference(class_: Any) -> str:
     return f"{inspect.getmodulename(inspect.getfile(class_))}.{class_.__name__}"
-
-
-def stock_heads(config_class: Any, saved: str = "") -> dict[str, Any]:
-    """Each AutoModel class that knows this config, and the class that it would build."""
-    heads = {}
-    for name, mapping in _auto_mappings().items():
-        # A mapping may name a class that this release of transformers does not have.
-        with suppress(ValueError, AttributeError, ImportError):
-            if config_class in mapping:
-                found = mapping[config_class]
-                classes = found if isinstance(found, tuple | list) else [found]
-                heads[name] = min(classes, key=lambda class_: class_.__name__ != saved)
-    return heads
-
-
-@cache
-def _auto_mappings() -> dict[str, Any]:
-    names = [name for name in dir(transformers) if name.startswith(("AutoModel", "AutoBackbone"))]
-    return {name: getattr(getattr(transformers, name), "_model_mapping", ()) for name in names}
 
 
 def _saved_name(source: Source) -> str:

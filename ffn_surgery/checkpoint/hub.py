@@ -14,9 +14,9 @@ from ffn_surgery.config import ExportOptions
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.progress import log
 from ffn_surgery.report.card import CARD_NAME
-from ffn_surgery.report.page import PAGE_NAME
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_COMMIT_MESSAGE = "Upload a model made by ffn_surgery"
 _ANOTHER = "Give --push-to-hub a new name."
 
 
@@ -65,7 +65,7 @@ class Repository:
                     *map(CommitOperationDelete, stale),
                     *map(CommitOperationAdd, files, files.values()),
                 ],
-                commit_message="Upload a model made by ffn_surgery",
+                commit_message=_COMMIT_MESSAGE,
                 parent_commit=info.sha,
             )
         log(f"Uploaded to {self.name}, which is {'private' if info.private else 'public'}.")
@@ -81,10 +81,18 @@ class Repository:
             raise SurgeryError(
                 f"{self.name} is a public repository.", f"{_ANOTHER} Or give --public to publish."
             )
-        files = _files(info)
-        if PAGE_NAME not in files and files - {CARD_NAME}:
-            raise SurgeryError(f"{self.name} holds files that ffn_surgery did not write.", _ANOTHER)
+        if _files(info) and not self._is_ours(info):
+            raise SurgeryError(
+                f"{self.name} holds files, or edits, that ffn_surgery did not write.", _ANOTHER
+            )
         return info
+
+    def _is_ours(self, info: Any) -> bool:
+        """The Hub's own first commit may hold a card, with nothing but the licence."""
+        with _talking(self.name):
+            latest, *earlier = HfApi().list_repo_commits(self.name, revision=info.sha)
+        is_new = not earlier and latest.title == "initial commit" and _files(info) == {CARD_NAME}
+        return is_new or latest.title == _COMMIT_MESSAGE
 
 
 def _files(info: Any) -> set[str]:

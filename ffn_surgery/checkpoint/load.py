@@ -2,29 +2,32 @@
 
 import copy
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from ffn_surgery.checkpoint.agreement import MISFIT, absent_weights
 from ffn_surgery.checkpoint.classes import Classes, is_stock
 from ffn_surgery.checkpoint.mapped import Fill, left_on_disk, load_through
-from ffn_surgery.checkpoint.names import unused_weights
+from ffn_surgery.checkpoint.names import stored_keys
 from ffn_surgery.checkpoint.native import in_format
 from ffn_surgery.checkpoint.preprocessors import Preprocessors
 from ffn_surgery.checkpoint.sentence import SentenceModules
 from ffn_surgery.checkpoint.source import Source
+from ffn_surgery.checkpoint.weights import FLOATS, Weights
 from ffn_surgery.config import DataOptions, InspectOptions
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.precision import Dtypes
 from ffn_surgery.scratch import IN_MEMORY, Scratch, bytes_of
 from ffn_surgery.surgery.estimate import estimate
 from ffn_surgery.surgery.plan import make_plan
@@ -33,11 +36,6 @@ from ffn_surgery.surgery.site import Estimate, Plan
 from ffn_surgery.surgery.streaming import placed
 from ffn_surgery.tasks.choose import choose_task, task_class
 from ffn_surgery.tasks.task import Probe, Subject, Task
-
-_DAMAGED = "Check that config.json belongs to these weights, or copy the checkpoint again."
-# Published checkpoints leave these out when their task does not use them.
-_OFTEN_ABSENT = re.compile(r"(^|\.)(pooler\.dense\.|masked_spec_embed$)")
-Budgeted = TypeVar("Budgeted", bound=InspectOptions)
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,11 @@ class Loader:
 
     source: Source
     spare_weights: dict[str, Tensor] = field(default_factory=dict)
+    _keys: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights.of(self.source)
 
     @cached_property
     def classes(self) -> Classes:
@@ -62,7 +65,7 @@ class Loader:
     @cached_property
     def config(self) -> Any:
         config_class = self._builders[0]
-        with explained(f"Cannot read the config of {self.source.name}", _DAMAGED):
+        with explained(f"Cannot read the config of {self.source.name}", MISFIT):
             return config_class.from_pretrained(self.source.name, revision=self.source.revision)
 
     @cached_property
@@ -84,7 +87,7 @@ class Loader:
             self.config, frozenset(self.classes.autos), self.probe, self.preprocessors, head
         )
 
-    def budgeted(self, options: Budgeted) -> Budgeted:
+    def budgeted[Budgeted: InspectOptions](self, options: Budgeted) -> Budgeted:
         """An encoder and a decoder of text share the tokens, and each needs the default."""
         two_stacks = self.config.is_encoder_decoder and "input_ids" in self.probe.inputs
         if not two_stacks or "tokens" in options.model_fields_set:
@@ -118,7 +121,7 @@ class Loader:
         model_class, config = self._builders[1], copy.deepcopy(self.config)
         # The grouped kernels for experts need real strides.
         config._experts_implementation = "eager"
-        with explained(f"Cannot build {self.source.name}", _DAMAGED):
+        with explained(f"Cannot build {self.source.name}", MISFIT):
             with init_empty_weights(include_buffers=False):
                 model = model_class._from_config(config, dtype=torch.float32)
             model.tie_weights()
@@ -131,13 +134,21 @@ class Loader:
 
     def model(self, device: torch.device, scratch: Scratch = IN_MEMORY) -> PreTrainedModel:
         """In float32, frozen, with dropout off."""
-        source, from_pretrained = self.source, self._from_pretrained()
+        from_pretrained = self._from_pretrained()
         with self._loading():
             model, info = load_through(scratch, from_pretrained)
-        self._check(dict(model.named_parameters()), self._absent(info))
-        self.spare_weights.update(
-            unused_weights(model, source.weight_files, info["unexpected_keys"])
-        )
+        self._check(dict(model.named_parameters()), self._absent(model, info))
+        if self.weights.are_pickled and not scratch.holds_weights:
+            # A pickle's tensors may be views, even of each other.
+            for weight in model.parameters():
+                weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+        stored = self.weights.stored
+        unused = {self._keys[name]: name for name in info["unexpected_keys"] if name in self._keys}
+        # Old checkpoints also store masks and position ids, which are no weights.
+        spare = {
+            key for key in unused if stored[key].is_floating_point() and stored[key].ndim in (1, 2)
+        }
+        self.spare_weights.update({unused[key]: t for key, t in self.weights.read(spare).items()})
         return placed(model.requires_grad_(False).eval(), device)
 
     @contextmanager
@@ -148,7 +159,7 @@ class Loader:
             with self._loading():
                 lazily = left_on_disk(from_pretrained, folder, Tensor.clone)
                 model, info, fill = stack.enter_context(lazily)
-            absent = self._absent(info)
+            absent = self._absent(model, info)
 
             def read(part: nn.Module) -> list[nn.Parameter]:
                 with self._loading():
@@ -159,31 +170,50 @@ class Loader:
 
             yield model, read
 
+    def stored_dtype(self, name: str) -> torch.dtype | None:
+        """That of one of the loaded model's tensors in the files. float64 was read as float32."""
+        if name not in self._keys:
+            return None
+        dtype = self.weights.stored[self._keys[name]].dtype
+        return dtype if dtype in FLOATS else torch.float32
+
+    def dtypes(self, model: nn.Module) -> Dtypes:
+        """Those of a model that this loaded."""
+        dtypes = Dtypes(self.weights.dtype)
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            dtypes.assign(weight, self.stored_dtype(name) or dtypes.usual)
+        return dtypes
+
     def _loading(self) -> AbstractContextManager[None]:
-        return explained(f"Cannot load the weights of {self.source.name}", _DAMAGED)
+        return explained(f"Cannot load the weights of {self.source.name}", MISFIT)
 
     def _from_pretrained(self) -> Callable[..., Any]:
-        source = self.source
-        # Refuse pickled, quantised and damaged weights, and fetch now what saving will need.
-        _ = source.dtype, source.licence_files, source.card, self.preprocessors.to_save
-        return partial(
-            self._builders[1].from_pretrained,
-            source.name,
-            revision=source.revision,
-            config=self.config,
-            dtype=torch.float32,
-            use_safetensors=True,
-        )
+        source, weights, model_class = self.source, self.weights, self._builders[1]
+        # Refuse unsafe, quantised and damaged weights, and fetch now what saving will need.
+        _ = weights.dtype, source.licence_files, source.card, self.preprocessors.to_save
+        # Tensors of the wrong shape are refused afterwards, by name.
+        how = {"config": self.config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
+        load = partial(model_class.from_pretrained, **how, revision=source.revision)
+        if not weights.are_pickled:
+            return partial(load, source.name, variant=weights.variant, use_safetensors=True)
+        # Shown a pickle on the hub, transformers would have a pull request opened to convert it.
+        settings = self._generation_config() if model_class.can_generate() else None
+        return partial(load, None, state_dict=weights.unpickled(), generation_config=settings)
 
-    def _absent(self, info: dict[str, Any]) -> set[str]:
-        """The weights that the checkpoint lacks and can do without."""
-        optional = {key for key in info["missing_keys"] if _OFTEN_ABSENT.search(key)}
-        if missing := sorted({*info["missing_keys"]} - optional):
-            raise SurgeryError(
-                f"{self.source.name} lacks {len(missing)} of its weights, such as {missing[0]}.",
-                _DAMAGED,
+    def _generation_config(self) -> GenerationConfig:
+        """Old checkpoints keep it in the model's config."""
+        name = GENERATION_CONFIG_NAME if self.source.file(GENERATION_CONFIG_NAME) else CONFIG_NAME
+        with explained(f"Cannot read {name} of {self.source.name}", "Mend it, or copy it again."):
+            return GenerationConfig.from_pretrained(
+                self.source.name,
+                name,
+                revision=self.source.revision,
+                _from_model_config=name == CONFIG_NAME,
             )
-        return optional
+
+    def _absent(self, model: PreTrainedModel, info: dict[str, Any]) -> set[str]:
+        self._keys.update(stored_keys(model, self.weights.stored))
+        return absent_weights(model, info, self.weights, self._keys)
 
     def _check(self, weights: dict[str, nn.Parameter], absent: set[str]) -> None:
         for key in absent & weights.keys():

@@ -12,11 +12,12 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
+from ffn_surgery.checkpoint.agreement import misshapen
 from ffn_surgery.scratch import Scratch
 
-_Owners = list[tuple[Any, str]]
+type _Owners = list[tuple[Any, str]]
 # Reads those weights of a module that are still on disk, and returns them.
-Fill = Callable[[nn.Module], list[nn.Parameter]]
+type Fill = Callable[[nn.Module], list[nn.Parameter]]
 
 
 def load_through(scratch: Scratch, from_pretrained: Callable[..., Any]) -> tuple[Any, Any]:
@@ -39,12 +40,19 @@ def left_on_disk(
         model, info = from_pretrained(
             output_loading_info=True, device_map={"": "disk"}, offload_folder=converted
         )
-        hooks = {module: getattr(module, "_hf_hook", None) for module in model.modules()}
+        hooks: dict[nn.Module, Any] = {
+            module: getattr(module, "_hf_hook", None) for module in model.modules()
+        }
         places = [
             (weight, module, name)
             for module in model.modules()
             for name, weight in module.named_parameters(recurse=False)
         ]
+        for hook in hooks.values():
+            # accelerate would try to put back the weights that the checkpoint lacks.
+            for name in [*getattr(hook, "original_devices", ())]:
+                if hook.weights_map.prefix + name not in hook.weights_map.dataset.all_keys:
+                    del hook.original_devices[name]
         remove_hook_from_module(model, recurse=True)
         for module in model.modules():
             vars(module).pop("forward", None)
@@ -74,5 +82,8 @@ def _read(weight: Tensor, owners: _Owners, hooks: dict[nn.Module, Any]) -> Tenso
         return weight.data
     for module, name in owners:
         with suppress(KeyError):
-            return hooks[module].weights_map[name].to(weight.dtype)
+            stored = hooks[module].weights_map[name]
+            if stored.shape != weight.shape:
+                raise misshapen(hooks[module].weights_map.prefix + name, stored.shape, weight.shape)
+            return stored.to(weight.dtype)
     return torch.zeros_like(weight, device="cpu")

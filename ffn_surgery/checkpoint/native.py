@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ffn_surgery.checkpoint import stablelm
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.precision import round_to
+from ffn_surgery.precision import Dtypes, round_to
 from ffn_surgery.surgery.patterns import LEFT_OUT
 from ffn_surgery.surgery.site import CUSTOM, Plan, Site
 from ffn_surgery.surgery.streaming import placed
@@ -129,11 +129,16 @@ def _empty(name: str, model: PreTrainedModel, site: Site) -> PreTrainedModel:
 
 @torch.no_grad()
 def as_native(
-    model: PreTrainedModel, plan: Plan, inputs: dict[str, Any], dtype: torch.dtype
+    model: PreTrainedModel, plan: Plan, inputs: dict[str, Any], dtypes: Dtypes
 ) -> PreTrainedModel:
     """The grafted model as a stock class, checked to compute the same."""
     if plan.format == CUSTOM:
         return model
+
+    def fused(gate: Tensor, up: Tensor) -> Tensor:
+        dtypes.assign(both := nn.Parameter(torch.cat([gate, up]), False), dtypes.of(gate))
+        return both
+
     native = _empty(plan.format, model, plan.sites[0])
     native_keys = native.state_dict().keys()
     state = dict(model.state_dict(keep_vars=True))
@@ -146,7 +151,7 @@ def as_native(
             names: tuple[str, ...] = _FORMATS[plan.format].names
             # Older releases keep DINOv2's gate and up in one matrix.
             if f"{parent}.weights_in.{kind}" in native_keys:
-                names, moved = ("weights_in", "weights_out"), [torch.cat(moved[:2]), moved[2]]
+                names, moved = ("weights_in", "weights_out"), [fused(*moved[:2]), moved[2]]
             state |= {
                 f"{parent}.{n}.{kind}": t
                 for n, t in zip(names, moved, strict=True)
@@ -162,5 +167,5 @@ def as_native(
         raise SurgeryError(
             f"The model's outputs change in the {plan.format} format.", "Give --format custom."
         )
-    round_to(native, dtype)
+    round_to(native, dtypes)
     return native

@@ -12,11 +12,13 @@ from filelock import FileLock, Timeout
 
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.errors import SurgeryError, explained, read_versioned
+from ffn_surgery.ownership import json_with, may_replace, require_ours, write_whole
 from ffn_surgery.team import SOLO, Team
 
 CHECKPOINTS = "checkpoints"
 _LOCK, _POINTER = "ffn_surgery.lock", "original.json"
 _POINTER_VERSION = 1
+_IS_POINTER = json_with("path")
 _ANOTHER = "Give a new or empty folder as OUT."
 
 
@@ -44,6 +46,7 @@ class Output:
         if folder.is_file():
             raise SurgeryError(f"OUT ({out}) is a file.", _ANOTHER)
         cls(folder)._require_empty()
+        require_ours(_work_folder(folder) / _POINTER, _IS_POINTER)
         if os.path.ismount(folder) or folder == Path.cwd():
             raise SurgeryError(
                 f"OUT ({out}) is a mount point or the current folder, which cannot be replaced.",
@@ -63,7 +66,7 @@ class Output:
 
     @property
     def staging(self) -> Path:
-        return self.work / "unfinished_export"
+        return self.work / "ffn_surgery.export"
 
     @property
     def journal(self) -> Path:
@@ -107,9 +110,9 @@ class Output:
     def publish(self, original: Path | None) -> None:
         """Move the staged export into place. A local original's path stays behind in OUT.work."""
         pointer = self.work / _POINTER
-        if original:
+        if original and may_replace(pointer, _IS_POINTER):
             content = {"format_version": _POINTER_VERSION, "path": str(original)}
-            pointer.write_text(json.dumps(content), encoding="utf-8")
+            write_whole(pointer, json.dumps(content).encode())
         cure = f"The finished model is in {self.staging}; move it where you want it."
         with explained(f"Cannot create {self.folder}", cure):
             if self.folder.is_dir():
@@ -119,9 +122,10 @@ class Output:
 
 @contextmanager
 def locked(work: Path, out: Path) -> Iterator[None]:
-    """Hold a folder of work on `out`. One that ends up empty is removed."""
+    """Hold a folder of work on `out`. One that ends up empty is removed, unless it began so."""
     lock = FileLock(work / _LOCK)
     with explained(f"Cannot write to {work}", "Give an OUT in a folder that you own."):
+        was_empty = work.is_dir() and not any(work.iterdir())
         work.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(blocking=False)
@@ -135,13 +139,18 @@ def locked(work: Path, out: Path) -> Iterator[None]:
         with suppress(OSError):
             Path(lock.lock_file).unlink()
         lock.release()
-        with suppress(OSError):
-            work.rmdir()
+        if not was_empty:
+            with suppress(OSError):
+                work.rmdir()
+
+
+def work_beside(converted: Source) -> Path | None:
+    return converted.folder and _work_folder(converted.folder)
 
 
 def remembered_original(converted: Source) -> Path | None:
     """The local original that `publish` noted beside this converted model."""
-    if converted.folder and (pointer := _work_folder(converted.folder) / _POINTER).is_file():
+    if (work := work_beside(converted)) and _IS_POINTER(pointer := work / _POINTER):
         with explained(f"{pointer} is damaged", "Delete it, and give --original."):
             return Path(read_versioned(pointer, _POINTER_VERSION)["path"])
     return None

@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 
 from ffn_surgery import modeling_swiglu
 from ffn_surgery.checkpoint.load import Loader, weights_sha256
-from ffn_surgery.checkpoint.output import remembered_original
+from ffn_surgery.checkpoint.output import remembered_original, work_beside
+from ffn_surgery.checkpoint.row_records import RowRecords
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import Options
 from ffn_surgery.errors import SurgeryError, explained, require_format
@@ -46,6 +47,10 @@ class Converted:
                 source.config["swiglu"]["format_version"], modeling_swiglu.FORMAT_VERSION, name
             )
             return cls(Loader(source), Report.model_validate(stored))
+
+    @property
+    def row_records(self) -> RowRecords:
+        return RowRecords(work_beside(self.loader.source))
 
     def local_original(self) -> Path | None:
         return None if self.report.origin.name else remembered_original(self.loader.source)

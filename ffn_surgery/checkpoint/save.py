@@ -2,23 +2,25 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
-from ffn_surgery import modeling_swiglu
+from ffn_surgery import composed_swiglu, modeling_swiglu
 from ffn_surgery.checkpoint.classes import CLASSES_MODULE, Classes, is_stock
 from ffn_surgery.checkpoint.load import Loader, first_not_finite
 from ffn_surgery.checkpoint.names import as_stored, name_blocks
 from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.checkpoint.verify import verify_saved, verify_spare
+from ffn_surgery.checkpoint.verify import require_no_overflow, verify_saved, verify_spare
 from ffn_surgery.config import SHARD_SIZE
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.precision import round_to
+from ffn_surgery.precision import Dtypes, round_to
 from ffn_surgery.progress import log
 from ffn_surgery.report.card import CARD_NAME, card
 from ffn_surgery.report.page import PAGE_NAME, page
@@ -35,36 +37,45 @@ def save(
     model: PreTrainedModel,
     loader: Loader,
     report: Report,
-    dtype: torch.dtype,
+    dtypes: Dtypes,
     output: Output,
     shard_size: str = SHARD_SIZE,
     scratch: Scratch = IN_MEMORY,
-) -> None:
-    """`model` is float32, and is left on the CPU in `dtype`. A control is saved as what it is."""
+) -> Report:
+    """The report as it was written. `model` is float32, and is left on the CPU in its `dtypes`.
+
+    A control is saved as what it is.
+    """
     log(f"Saving and checking {output.folder}")
     shelf = scratch.weight_shelf()
-    shelf.take_weights(model, torch.float32)
-    round_to(model.cpu().eval(), dtype)
+    shelf.take_weights(model, lambda _: torch.float32)
+    round_to(model.cpu().eval(), dtypes)
     if broken := first_not_finite(model.named_parameters()):
+        dtype = dtypes.of(model.get_parameter(broken))
         raise SurgeryError(f"{broken} is not finite in {dtype}; nothing was saved.", _WIDER)
     expected = probe_outputs(model, loader.probe.inputs)
-    shelf.take_weights(model, dtype)
+    shelf.take_weights(model, dtypes.of)
 
     plan = None if report.is_control else report.plan
-    shutil.rmtree(output.staging, ignore_errors=True)
-    output.require_space(report.plan.parameters_after * dtype.itemsize)
-    with explained(f"Cannot write {output.staging}", "Check the free space on that disk."):
+    shutil.rmtree(staging := output.staging, ignore_errors=True)
+    output.require_space(report.plan.parameters_after * dtypes.usual.itemsize)
+    writing = partial(explained, f"Cannot write {staging}", "Check the free space on that disk.")
+    with writing():
         # A shard is in memory while it is written.
         shard_size = _SMALL_SHARD if scratch.holds_weights else shard_size
-        _write(model, loader, plan, output.staging, shard_size)
-        _write_reports(report, output.staging)
+        _write(model, loader, plan, dtypes, staging, shard_size)
     # safetensors writes through a temporary file, which only its owner may read.
-    for path in output.staging.rglob("*.safetensors"):
-        shutil.copymode(output.staging / REPORT_NAME, path)
+    for path in staging.rglob("*.safetensors"):
+        shutil.copymode(staging / "config.json", path)
     auto = loader.classes.autos[0] if _has_code(loader, plan) else None
-    verify_saved(model, output.staging, auto, loader.probe.inputs, expected, scratch)
+    saved = model, staging, auto, loader.probe.inputs, expected, scratch
+    report = report.written_as(verify_saved(*saved))
     if auto:
-        verify_spare(as_stored(model, loader.spare_weights), output.staging)
+        verify_spare(as_stored(model, loader.spare_weights), staging)
+    with writing():
+        _write_reports(report, staging)
+    require_no_overflow(*saved)
+    return report
 
 
 def _write_reports(report: Report, folder: Path) -> None:
@@ -78,18 +89,31 @@ def _has_code(loader: Loader, plan: Plan | None) -> bool:
 
 
 def _write(
-    model: PreTrainedModel, loader: Loader, plan: Plan | None, folder: Path, shard_size: str
+    model: PreTrainedModel,
+    loader: Loader,
+    plan: Plan | None,
+    dtypes: Dtypes,
+    folder: Path,
+    shard_size: str,
 ) -> None:
     custom = _has_code(loader, plan)
-    blocks = name_blocks(model, plan) if plan and custom else []
+    if loader.source.is_grafted and loader.source.config["swiglu"]["format_version"] < 4:
+        # It was stored under its modules' names. This makes transformers use the published ones.
+        model._weight_conversions = None
+    blocks = name_blocks(model, plan) if plan and custom else {}
     # Old checkpoints hold sampling flags without do_sample. They load, but would not save.
     settings = model.generation_config if model.can_generate() else None
     if settings:
         model.generation_config = transformers.GenerationConfig()
-    spare = {key: tensor.to(model.dtype) for key, tensor in loader.spare_weights.items() if custom}
+    state = (loader.spare_weights if custom else {}) | model.state_dict(keep_vars=True)
+    for key, tensor in state.items():
+        if tensor.is_floating_point() and not isinstance(tensor, nn.Parameter):
+            # Buffers and other heads' weights. Only the latter are rounded on request.
+            asked = dtypes.usual if dtypes.are_imposed and key in loader.spare_weights else None
+            state[key] = tensor.to(asked or loader.stored_dtype(key) or tensor.dtype)
     model.save_pretrained(
         folder,
-        state_dict=spare | model.state_dict(),
+        state_dict={key: tensor.detach() for key, tensor in state.items()},
         max_shard_size=shard_size.upper(),
     )
     if settings:
@@ -105,21 +129,29 @@ def _write(
         for class_ in {loader.classes.config, *loader.classes.heads.values()}:
             if not is_stock(class_):
                 custom_object_save(class_, folder)
-    _write_config(loader.classes, plan, blocks, folder)
+    # transformers takes the first weight's, and loads them all in it unless it is told otherwise.
+    declared = loader.config.dtype
+    is_mixed = dtypes.others and declared in (dtypes.usual, *dtypes.others.values())
+    _write_config(loader.classes, plan, blocks, declared if is_mixed else model.dtype, folder)
 
 
 def _write_config(
-    classes: Classes, plan: Plan | None, blocks: list[dict[str, Any]], folder: Path
+    classes: Classes,
+    plan: Plan | None,
+    blocks: dict[str, Any],
+    dtype: torch.dtype,
+    folder: Path,
 ) -> None:
     # transformers leaves the folder that each part of a composite model was loaded from.
     config = json.loads(
         (folder / "config.json").read_bytes(),
         object_hook=lambda part: {key: part[key] for key in part if key != "_name_or_path"},
     )
+    config["dtype"] = str(dtype).removeprefix("torch.")
     ours = {"format_version": modeling_swiglu.FORMAT_VERSION}
     if plan and plan.format == CUSTOM:
         config |= _write_classes(classes, folder)
-        config["swiglu"] = ours | {"own_code": classes.own_code, "blocks": blocks}
+        config["swiglu"] = ours | {"own_code": classes.own_code} | blocks
     elif plan:
         config.pop("auto_map", None)
         config["swiglu"] = ours | {"native": plan.format}
@@ -128,7 +160,8 @@ def _write_config(
 
 def _write_classes(classes: Classes, folder: Path) -> dict[str, Any]:
     """Write the code that builds the model, and return the config's fields that point at it."""
-    shutil.copyfile(modeling_swiglu.__file__, folder / "modeling_swiglu.py")
+    for path in composed_swiglu.FILES:
+        shutil.copyfile(path, folder / path.name)
     (folder / f"{CLASSES_MODULE}.py").write_text(classes.declarations(), encoding="utf-8")
     return {
         "architectures": [modeling_swiglu.ARCHITECTURE_PREFIX + classes.model.__name__],

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ffn_surgery.checkpoint.source import Source
-from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.checkpoint.weights import read_pickled
+from ffn_surgery.errors import explained
 from ffn_surgery.tasks.pooling import POOLING, SentenceHead
 
 _LIMITS, _PROMPTS = "sentence_bert_config.json", "config_sentence_transformers.json"
 _SETTINGS = "modules.json", _LIMITS, _PROMPTS
+_WEIGHTS = "model.safetensors"
 _PICKLES = "*.bin", "*.pt", "*.pth", "*.pkl"
 _OLD_MODE_NAMES = {
     "cls": "cls_token",
@@ -59,11 +61,7 @@ class SentenceModules:
                 )
         modules = [(kind, root / path) for kind, path in named]
         for _, folder in modules:
-            if any(folder.glob("*.bin")) and not any(folder.glob("*.safetensors")):
-                raise SurgeryError(
-                    f"{folder.name} of {source.name} has only pickled weights, never loaded.",
-                    _SAVE_AGAIN,
-                )
+            _unpickled(folder)
         return cls(source, modules)
 
     def head(self) -> SentenceHead | None:
@@ -93,7 +91,7 @@ class SentenceModules:
     def _dense(self, folder: Path) -> Callable[[Tensor], Tensor]:
         name = self._config(folder).get("activation_function", "Tanh").rpartition(".")[2]
         activation = nn.Identity if name == "Identity" else getattr(nn.modules.activation, name)
-        return partial(_dense, load_file(folder / "model.safetensors"), activation())
+        return partial(_dense, _unpickled(folder) or load_file(folder / _WEIGHTS), activation())
 
     def save(self, folder: Path) -> None:
         for path in filter(None, map(self.source.file, _SETTINGS)):
@@ -107,6 +105,17 @@ class SentenceModules:
                     copy = folder / module.name / path.relative_to(module)
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, copy)
+            if weights := _unpickled(module):
+                save_file(weights, folder / module.name / _WEIGHTS)
+
+
+def _unpickled(folder: Path) -> dict[str, Tensor]:
+    """A module's weights, if it has them only as a pickle."""
+    if any(folder.glob("*.safetensors")) or not (pickles := sorted(folder.glob("*.bin"))):
+        return {}
+    with explained(f"Cannot read {pickles[0]}", _SAVE_AGAIN):
+        (path,) = pickles
+        return {key: tensor.contiguous().clone() for key, tensor in read_pickled(path).items()}
 
 
 def _dense(weights: dict[str, Tensor], activation: nn.Module, vectors: Tensor) -> Tensor:

@@ -1,30 +1,25 @@
 """Find a checkpoint, in a folder or on the hub, and refuse the kinds that cannot be used."""
 
 import json
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
-from math import prod
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from huggingface_hub import ModelCard, hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
-from safetensors import safe_open
 from transformers.utils import cached_file
 
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.progress import log
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _LICENCE_FILES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"
 _INHERITED = "license", "license_name", "license_link", "language", "pipeline_tag"
 # Without any other file that it needs, a command fails.
 _MISSED_QUIETLY = "modules.json", "README.md"
-_UNQUANTISED = "Convert the full-precision checkpoint that it was made from, then quantise that."
+UNQUANTISED = "Convert the full-precision checkpoint that it was made from, then quantise that."
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,7 @@ class Source:
                 "Copy the one that applies over config.json, without that key.",
             )
         if source.config.get("quantization_config") or source.config.get("quantization"):
-            raise SurgeryError(f"{name} is quantised.", _UNQUANTISED)
+            raise SurgeryError(f"{name} is quantised.", UNQUANTISED)
         return source
 
     @property
@@ -133,21 +128,6 @@ class Source:
         return self.read_json("config.json") or {}
 
     @cached_property
-    def weight_files(self) -> list[Path]:
-        entry = None if self.is_grafted else self.config.get("transformers_weights")
-        entries = [entry] if entry else ["model.safetensors", "model.safetensors.index.json"]
-        for name in entries:
-            if name.endswith(".safetensors") and (path := self.file(name)):
-                return [path]
-            if name.endswith(".safetensors.index.json") and (index := self.read_json(name)):
-                return [self._shard(shard) for shard in sorted(set(index["weight_map"].values()))]
-        raise SurgeryError(
-            f"{self.name} has no safetensors weights, and pickled weights (.bin) are never loaded.",
-            "If you trust its files, load it in transformers and call `save_pretrained` on a new "
-            "folder, which writes safetensors. If it is on the hub, check your connection.",
-        )
-
-    @cached_property
     def licence_files(self) -> list[Path]:
         return list(filter(None, map(self.file, _LICENCE_FILES)))
 
@@ -165,35 +145,6 @@ class Source:
             for key in _INHERITED
             if (value := header.get(key)) not in (None, "", [])
         }
-
-    def _shard(self, name: str) -> Path:
-        if name.endswith(".safetensors") and (path := self.file(name)):
-            return path
-        raise SurgeryError(
-            f"{self.name} lists the shard {name}, which is missing or is not safetensors.",
-            "Copy or download the checkpoint again.",
-        )
-
-    @cached_property
-    def dtype(self) -> torch.dtype:
-        """The dtype of most of the stored weights, whatever the config says."""
-        sizes: Counter[str] = Counter()
-        for path in self.weight_files:
-            with (
-                explained(f"{path.name} of {self.name} is damaged", "Copy or download it again."),
-                safe_open(path, "pt") as file,
-            ):
-                for key in file.keys():  # noqa: SIM118  (the file is not a mapping)
-                    tensor = file.get_slice(key)
-                    # Old checkpoints store large attention masks, which have four dimensions.
-                    if len(tensor.get_shape()) <= 2:
-                        sizes[tensor.get_dtype()] += prod(tensor.get_shape())
-        commonest = max(sizes, key=sizes.__getitem__, default="nothing")
-        if commonest not in _DTYPES:
-            raise SurgeryError(
-                f"{self.name} stores {commonest} weights, so it looks quantised.", _UNQUANTISED
-            )
-        return _DTYPES[commonest]
 
 
 def _as_text(value: object) -> str:

@@ -1,5 +1,6 @@
 """Prove that a folder which was just written loads as the model in memory."""
 
+import json
 import re
 from contextlib import ExitStack
 from functools import partial
@@ -12,11 +13,12 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ffn_surgery.checkpoint.load import weights_sha256
 from ffn_surgery.checkpoint.mapped import load_through
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.forward import unmasked
 from ffn_surgery.progress import log
-from ffn_surgery.scratch import IN_MEMORY, Scratch
+from ffn_surgery.scratch import Scratch
 from ffn_surgery.surgery.linears import is_linear
 from ffn_surgery.surgery.verify import outputs_agree, probe_outputs
 
@@ -25,27 +27,29 @@ def _cure(folder: Path) -> str:
     return f"Please report this. The unchecked files are in {folder}."
 
 
+def _reload(
+    model: PreTrainedModel, folder: Path, auto: str | None, dtype: torch.dtype, scratch: Scratch
+) -> PreTrainedModel:
+    """As a user would: through the `auto` class, or the stock class if that is None.
+
+    The only code in the folder is ours, or code that the user trusted.
+    """
+    with explained("The saved model does not load", _cure(folder)):
+        load = getattr(transformers, auto or type(model).__name__).from_pretrained
+        load = partial(load, str(folder), trust_remote_code=auto is not None, dtype=dtype)
+        return load_through(scratch, load)[0].eval()
+
+
 def verify_saved(
     model: PreTrainedModel,
     folder: Path,
     auto: str | None,
     inputs: dict[str, Any],
     expected: list[Tensor],
-    scratch: Scratch = IN_MEMORY,
-) -> None:
-    """Load it as a user would: through the `auto` class, or the stock class if that is None.
-
-    The only code in the folder is ours, or code that the user trusted.
-    """
-    cure = _cure(folder)
-
-    def reload(dtype: torch.dtype) -> PreTrainedModel:
-        with explained("The saved model does not load", cure):
-            load = getattr(transformers, auto or type(model).__name__).from_pretrained
-            load = partial(load, str(folder), trust_remote_code=auto is not None, dtype=dtype)
-            return load_through(scratch, load)[0].eval()
-
-    reloaded = reload(torch.float32)
+    scratch: Scratch,
+) -> str:
+    """The hash that the folder's weights have once they are loaded."""
+    reloaded, cure = _reload(model, folder, auto, torch.float32, scratch), _cure(folder)
     loaded, unsaved = reloaded.state_dict(), model._keys_to_ignore_on_save or ()
     for key, tensor in model.state_dict().items():
         if key not in unsaved and (
@@ -54,9 +58,20 @@ def verify_saved(
             raise SurgeryError(f"{key} changed in saving and reloading.", cure)
     if not outputs_agree(probe_outputs(reloaded, inputs), expected, tolerance=1e-4):
         raise SurgeryError("The saved model's outputs differ from those before saving.", cure)
+    return weights_sha256(reloaded)
 
-    del reloaded, loaded
-    if model.dtype == torch.float16 and _overflows(reload(torch.float16), inputs, expected):
+
+def require_no_overflow(
+    model: PreTrainedModel,
+    folder: Path,
+    auto: str | None,
+    inputs: dict[str, Any],
+    expected: list[Tensor],
+    scratch: Scratch,
+) -> None:
+    if json.loads((folder / "config.json").read_bytes())["dtype"] != "float16":
+        return
+    if _overflows(_reload(model, folder, auto, torch.float16, scratch), inputs, expected):
         raise SurgeryError(
             "The model's activations overflow in float16, so it was not published.",
             f"Its weights are sound: `python -m ffn_surgery export {folder} OUT --dtype "

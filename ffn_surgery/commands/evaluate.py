@@ -1,13 +1,16 @@
 """`evaluate`: a converted model beside its original, or any other model alone."""
 
+from dataclasses import replace
+
 from ffn_surgery.checkpoint.load import Loader, weights_sha256
 from ffn_surgery.checkpoint.record import Converted
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import EvaluateOptions
+from ffn_surgery.data.history import History
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.precision import choose_device
-from ffn_surgery.progress import progress
-from ffn_surgery.report import limits
+from ffn_surgery.progress import log, progress
+from ffn_surgery.report import doubts, limits
 from ffn_surgery.report.schema import Evaluation, provenance
 from ffn_surgery.tasks.batch import TEST_SET, count_tokens
 from ffn_surgery.tasks.compare import measure
@@ -26,7 +29,8 @@ def run(options: EvaluateOptions) -> Evaluation:
     original_loader = converted and converted.find_original(options.original)
     loader = converted.loader if converted else Loader(source)
     task = loader.task(options)
-    prepare = task.read(TEST_SET)
+    history = converted.row_records.history(converted.report) if converted else History()
+    prepare = task.read(replace(TEST_SET, history=history))
 
     original = (
         converted.load_original(original_loader, device) if converted and original_loader else None
@@ -40,7 +44,14 @@ def run(options: EvaluateOptions) -> Evaluation:
     metrics["parameters"] = model.num_parameters()
     if original is not None:
         metrics["original_parameters"] = original.num_parameters()
-    return Evaluation(
+    sha256, report = weights_sha256(model), converted.report if converted else None
+    # Nothing is known of the rows on which something else trained the model.
+    is_ours = (
+        report is not None
+        and report.lineage == report.stages
+        and not report.is_of_other_weights(sha256)
+    )
+    evaluation = Evaluation(
         task=task.name,
         tokens=count_tokens(corpus.train),
         examples=sum(batch.examples for batch in corpus.train),
@@ -48,7 +59,12 @@ def run(options: EvaluateOptions) -> Evaluation:
         metrics=metrics,
         intervals={name: span for name, each in statistics.items() if (span := each.interval())},
         missed=limits.missed(metrics, options),
-        weights_sha256=weights_sha256(model),
+        weights_sha256=sha256,
+        overlap_checked=is_ours and (history.is_whole or not options.data),
         **corpus.account(),
         **provenance(options),
     )
+    evaluation = report.checked(evaluation) if report else evaluation
+    for doubt in doubts.of_evaluation(evaluation):
+        log(doubt)
+    return evaluation

@@ -9,10 +9,13 @@ from ffn_surgery.checkpoint.hub import Repository
 from ffn_surgery.checkpoint.load import weights_sha256
 from ffn_surgery.checkpoint.output import Output
 from ffn_surgery.checkpoint.record import Converted
+from ffn_surgery.checkpoint.row_records import RowRecords
 from ffn_surgery.checkpoint.save import save
 from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import ExportOptions
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.precision import Dtypes
+from ffn_surgery.progress import log
 from ffn_surgery.report.schema import Evaluation, Report, Stage, provenance
 from ffn_surgery.training.checkpoints import Checkpoint
 from ffn_surgery.training.finish import GIVE_BASE, on_cpu
@@ -33,28 +36,52 @@ def run(options: ExportOptions) -> Report:
         converted = Converted.open(options.converted, options)
         report, original, loader = converted.report, converted.local_original(), converted.loader
     output = Output.checked(options.out, converted.loader.source, loader.source)
-    dtype = getattr(torch, options.dtype) if options.dtype else loader.source.dtype
-    evaluation = Evaluation.read(Path(options.evaluation)) if options.evaluation else None
+    dtype = getattr(torch, options.dtype) if options.dtype else None
+    evaluation = _test(Path(options.evaluation), report) if options.evaluation else None
     hub_name = None if converted.loader.source.folder else converted.loader.source.name
     repository = Repository.checked(options, report.origin.name, hub_name)
 
     with output.claimed():
-        output.require_space(report.plan.parameters_after * dtype.itemsize)
+        output.require_space(
+            report.plan.parameters_after * (dtype or loader.weights.dtype).itemsize
+        )
         with on_cpu(loader, checkpoint, report.plan, output) as (model, scratch):
-            if evaluation and evaluation.weights_sha256 != weights_sha256(model):
+            sha256 = weights_sha256(model)
+            if evaluation and evaluation.weights_sha256 != sha256:
                 raise SurgeryError(
                     f"{options.evaluation} is not an evaluation of these weights.",
                     f"Run `evaluate {options.converted} --json` again, and give what that prints.",
                 )
-            seconds, fields = time.monotonic() - started, provenance(options)
-            stage = Stage(command="export", seconds=seconds, evaluation=evaluation, **fields)
-            report = report.followed_by(stage)
-            save(model, loader, report, dtype, output, options.max_shard_size, scratch)
+            if changed := report.is_of_other_weights(sha256):
+                log("The weights have changed since they were measured, so those figures are void.")
+            stage = Stage(
+                command="export",
+                weights_changed=changed,
+                seconds=time.monotonic() - started,
+                evaluation=evaluation,
+                **provenance(options),
+            )
+            dtypes = Dtypes(dtype, are_imposed=True) if dtype else loader.dtypes(model)
+            how = dtypes, output, options.max_shard_size, scratch
+            report = save(model, loader, report.followed_by(stage), *how)
         # First, so that the same command can be run again if it fails.
         if repository:
             repository.upload(output.staging)
+        run_records = RowRecords(checkpoint.work if checkpoint else None)
+        for records in (converted.row_records, run_records):
+            RowRecords(output.work).copy_from(records, report)
         output.publish(original)
     return report
+
+
+def _test(path: Path, report: Report) -> Evaluation:
+    if not report.is_a_test(evaluation := report.checked(Evaluation.read(path))):
+        raise SurgeryError(
+            f"{path} is no test: {evaluation.fitted_share:.0%} of its data is training data, on "
+            "which the model was fitted.",
+            "Evaluate on rows that the model was not fitted on, or leave out --evaluation.",
+        )
+    return evaluation
 
 
 def _base(start: Start, options: ExportOptions) -> Converted:

@@ -9,10 +9,10 @@ from ffn_surgery.config import RecoverOptions
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.progress import log
 from ffn_surgery.report.schema import Report
-from ffn_surgery.training.checkpoints import Checkpoints
+from ffn_surgery.training.checkpoints import Checkpoints, require_own_checkpoints
 from ffn_surgery.training.finish import finish
 from ffn_surgery.training.launch import joined
-from ffn_surgery.training.logbook import require_trackers
+from ffn_surgery.training.logbook import require_own_log, require_trackers
 from ffn_surgery.training.recovery import Recovery
 
 
@@ -32,6 +32,7 @@ def run(options: RecoverOptions) -> Report:
         joined(options.device, options.tracker, output.work) as cluster,
         output.claimed(cluster.team),
     ):
+        cluster.team.first(lambda: require_own_work(output))
         require_trackers(options.tracker, cluster)
         checkpoints = Checkpoints(output.checkpoints, cluster.team, options.keep_checkpoints)
         recovery = Recovery(
@@ -44,3 +45,9 @@ def run(options: RecoverOptions) -> Report:
             log("No step beat the starting model, so it is kept. Try a lower --learning-rate.")
 
         return cluster.team.first(lambda: finish(recovery, state, samples))
+
+
+def require_own_work(output: Output) -> None:
+    """Another trainer may have left its files under the names that a recovery needs."""
+    require_own_log(output.work)
+    require_own_checkpoints(output.checkpoints)

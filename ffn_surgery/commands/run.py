@@ -13,6 +13,7 @@ from ffn_surgery.errors import SurgeryError
 from ffn_surgery.progress import is_main_process, log
 from ffn_surgery.report import limits
 from ffn_surgery.report.schema import Evaluation, Report
+from ffn_surgery.tasks.causal_lm import CausalLM
 from ffn_surgery.tasks.layout import media_kinds
 
 
@@ -22,6 +23,8 @@ def run(options: RunOptions) -> Report | Evaluation | None:
     if not steps.is_finished("export"):
         _check_later_steps(steps)
     with steps.held():
+        if is_main_process():
+            recover.require_own_work(Output(steps.result("recover")))
         return _take(steps)
 
 
@@ -34,9 +37,15 @@ def _take(steps: Steps) -> Report | Evaluation | None:
         steps.take("evaluate", lambda given: evaluate.run(given).write(steps.result("evaluate")))
         if (evaluation := Evaluation.read(steps.result("evaluate"))).missed:
             return evaluation
-        if not steps.options["export"].evaluation:
+        wanted = steps.options["export"]
+        if not (
+            wanted.evaluation
+            and Converted.open(wanted.converted, wanted).report.is_a_test(evaluation)
+        ):
+            steps.options["export"] = wanted.model_copy(update={"evaluation": None})
             log(
-                "`evaluate` had no data or split of its own, so its figures stay out of the report."
+                "`evaluate` had no data or split of its own, or one with rows that were fitted, so "
+                "its figures stay out of the report."
             )
     steps.take("export", export.run)
     return Converted.open(steps.options["export"].out, steps.options["export"]).report
@@ -53,7 +62,7 @@ def _check_later_steps(steps: Steps) -> None:
     limits.require_known(options["evaluate"])
     loader = Loader(source)
     for later in (options["recover"], options["evaluate"]):
-        loader.task(later)
+        task = loader.task(later)
         if later.data and (is_local(later.data) or is_main_process()):
-            open_table(later, media=bool(media_kinds(loader.probe)))
+            open_table(later, bool(media_kinds(loader.probe)), prose=isinstance(task, CausalLM))
     Repository.checked(options["export"], first.model)

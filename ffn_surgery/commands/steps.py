@@ -11,6 +11,7 @@ from ffn_surgery.commands import contents
 from ffn_surgery.config import INCIDENTAL, RunOptions, differences
 from ffn_surgery.data.sources import may_share_rows
 from ffn_surgery.errors import SurgeryError, explained, read_versioned
+from ffn_surgery.ownership import json_with, require_ours, write_whole
 from ffn_surgery.progress import is_main_process, log
 
 _FORMAT_VERSION = 2
@@ -38,6 +39,7 @@ class Steps:
         self.options: dict[str, Any] = {
             name: options.model_copy(update=places[name]) for name, options in run.steps.items()
         }
+        self._require_own_files()
         self._require_same_options()
 
     @contextmanager
@@ -66,6 +68,7 @@ class Steps:
             return
         log(f"Running `{command}`")
         if is_main_process():
+            self._require_own_files()
             if command != "export":
                 self.result("evaluate").unlink(missing_ok=True)
             self._write_stamp(command)
@@ -75,6 +78,16 @@ class Steps:
         """It is finished, or what was made from it is. Then it may have been deleted."""
         made_from_it = {"convert": ("convert", "recover"), "recover": ("recover",)}.get(command, ())
         return any(map(self.is_finished, (*made_from_it, "export")))
+
+    def _require_own_files(self) -> None:
+        require_ours(self._output.steps, Path.is_dir)
+        require_ours(self.result("evaluate"), json_with("task", "metrics", "intervals"))
+        for command in self.options:
+            require_ours(self._stamp(command), json_with("options"))
+        for command in ("convert", "recover"):
+            # A stamp is written first, and would pass what is there off as the step's result.
+            if not self._stamp(command).exists():
+                require_ours(self.result(command), lambda p: p.is_dir() and not any(p.iterdir()))
 
     def _require_same_options(self) -> None:
         names = list(self.options)
@@ -118,4 +131,4 @@ class Steps:
         records = {name: contents.record(path) for name, path in self._local_paths(command).items()}
         options = self._described(command)
         content = {"format_version": _FORMAT_VERSION, "options": options, "contents": records}
-        self._stamp(command).write_text(json.dumps(content, indent=2), encoding="utf-8")
+        write_whole(self._stamp(command), json.dumps(content, indent=2).encode())

@@ -9,18 +9,17 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, count
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ffn_surgery.config import DataOptions
+from ffn_surgery.data.history import History
 from ffn_surgery.data.sample import CHARACTERS_PER_TOKEN, Reservoir
 from ffn_surgery.data.sources import is_local
 from ffn_surgery.errors import explained
 from ffn_surgery.team import SOLO, Team
-
-Item = TypeVar("Item")
 
 STRETCH_BYTES = 50_000_000
 ITEMS_AT_ONCE = 256
@@ -62,6 +61,12 @@ class Deal:
     held_out_tokens: int
     team: Team = SOLO
     folder: Path | None = None
+    history: History = field(default_factory=History)
+
+    @property
+    def reserved_tokens(self) -> int:
+        """What an earlier stage held out stays out of training."""
+        return self.held_out_tokens and max(self.held_out_tokens, self.history.most_held_out)
 
 
 class _Spool:
@@ -96,13 +101,14 @@ class _Stretch(NamedTuple):
     spool: _Spool
     read: Fingerprint
     is_last: bool
+    repeats: int
 
     @property
     def end(self) -> int:
         return self.start + len(self.tickets)
 
 
-class Deck(Generic[Item]):
+class Deck[Item]:
     """Holds enough items for `tokens` in all. Which are in `reserve` depends on neither the seed
     nor the purpose, so what `convert` fitted on cannot later flatter a model in `recover`.
     """
@@ -114,14 +120,14 @@ class Deck(Generic[Item]):
         self._salt, self._is_local = f"{deal.purpose} {options.seed}", is_local(options.data or "")
         self._latest: list[_Stretch] = []
 
-        def begin() -> tuple[list[Item], int, Fingerprint]:
+        def begin() -> tuple[list[Item], int, Fingerprint, int]:
             reserve: Reservoir[Item] = Reservoir(
-                "held out", deal.held_out_tokens * CHARACTERS_PER_TOKEN
+                "held out", deal.reserved_tokens * CHARACTERS_PER_TOKEN
             )
             first = self._read(0, Fingerprint(), reserve)
-            return list(reserve), first.end, first.read
+            return list(reserve), first.end, first.read, first.repeats
 
-        self.reserve, self.first_stretch, self.first_read = deal.team.first(begin)
+        self.reserve, self.first_stretch, self.first_read, self.repeats = deal.team.first(begin)
 
     def items(self, start: int, most: int) -> list[Item]:
         """Fewer only where the deck ends. Places may be skipped, but hardly gone back to."""
@@ -172,5 +178,5 @@ class Deck(Generic[Item]):
             for sample in (pool, reserve):
                 sample.offer(card.item, card.identity, card.size)
             read, lacking = read.plus(card.content), lacking - card.size
-        self._latest.append(_Stretch(start, list(pool), spool, read, is_last))
+        self._latest.append(_Stretch(start, list(pool), spool, read, is_last, pool.repeats))
         return self._latest[-1]

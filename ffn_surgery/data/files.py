@@ -2,25 +2,28 @@
 
 import glob
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ffn_surgery.data.delimited import delimited_rows
-from ffn_surgery.data.lines import json_rows, lines
+from ffn_surgery.data.conll import conll_rows, is_conll
+from ffn_surgery.data.delimited import delimited_rows, has_header
+from ffn_surgery.data.json_rows import json_rows
+from ffn_surgery.data.lines import COMPRESSED, ROWS_TO_JUDGE_BY, lines
 from ffn_surgery.data.media import is_media, kind_of_file
 from ffn_surgery.errors import SurgeryError, explained
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".raw", ""), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".conll", ".iob", ".iob2", ".bio"), "conll"),
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
 }
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-ACCEPTED = "Give UTF-8 text, CSV, TSV, JSON Lines (one object to a line) or Parquet."
+ACCEPTED = "Give text, CSV, TSV, CoNLL, JSON Lines (one object to a line) or Parquet."
 
 
 class ClassIndex(int):
@@ -34,14 +37,36 @@ def format_of(path: Path) -> str | None:
     return FORMATS.get(Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix)
 
 
-def file_rows(path: Path) -> Iterator[Row]:
+def layout_of(path: Path) -> str:
+    """Its format, unless what it holds is at odds with its name."""
     if (kind := format_of(path)) is None:
         raise SurgeryError(f"{path} is a {path.suffix} file, which cannot be read.", ACCEPTED)
     if path.stat().st_size == 0:
         raise SurgeryError(f"{path} is empty.", "Give --data a file with text in it.")
     with explained(f"Cannot read {path}", ACCEPTED):
+        if kind in ("text", "tsv") and is_conll(path):
+            return "conll"
+        return "tsv" if kind == "text" and has_header(path) else kind
+
+
+def require_one_text_a_line(path: Path) -> None:
+    """Otherwise a label, or a translation, would be read as a part of the text."""
+    head = [line.strip() for line in islice(lines(path), ROWS_TO_JUDGE_BY) if line.strip()]
+    if sum("\t" in line for line in head) > 0.9 * len(head):
+        raise SurgeryError(
+            f"{path} has columns, parted by tabs, but no header that names them.",
+            "Add a first line such as `text`, a tab and `label`. To read each line as one text, "
+            "give --text-column text.",
+        )
+
+
+def file_rows(path: Path, kind: str | None = None) -> Iterator[Row]:
+    kind = kind or layout_of(path)
+    with explained(f"Cannot read {path}", ACCEPTED):
         if kind in ("csv", "tsv"):
             yield from delimited_rows(path, tabs_expected=kind == "tsv")
+        elif kind == "conll":
+            yield from conll_rows(path)
         elif kind == "text":
             yield from ({"text": line.removesuffix("\n")} for line in lines(path))
         elif kind == "json":
@@ -71,14 +96,14 @@ def dataset_rows(dataset: Any) -> Iterator[Row]:
 
 
 def _flattened(stored: Row) -> Row:
-    """A nested record, such as `translation`, gives `translation.en`."""
+    """A nested record, such as `translation`, gives `translation.en`. NaN marks an empty cell."""
     row: Row = {}
     for key, value in stored.items():
         if isinstance(value, dict) and not is_media(value):
             row |= {f"{key}.{part}": inner for part, inner in value.items()}
         else:
-            row[key] = value
-    return row
+            row[str(key)] = value
+    return {key: None if value != value else value for key, value in row.items()}
 
 
 def _is_coded(feature: Any) -> bool:

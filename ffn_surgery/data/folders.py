@@ -1,97 +1,107 @@
-"""The rows of a local folder: of data files, or of images or audio."""
+"""The files of a local folder that a command reads, and the rows that pictures or clips make."""
 
-import os
-import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Self
 
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.files import Row, file_rows, format_of, with_paths
+from ffn_surgery.data.left_out import LeftOut
 from ffn_surgery.data.media import kind_of_file
-from ffn_surgery.errors import SurgeryError
-from ffn_surgery.progress import log
+from ffn_surgery.data.splits import SPLITS, choose_split, split_named, splits_of
+from ffn_surgery.data.walk import files_under
 
-_SPLITS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
-_NOT_DATA = "readme", "license", "licence", "notice", "sources", "dataset_info", "dataset_infos"
+_NOTES = "readme", "license", "licence", "notice", "sources", "dataset_info", "dataset_infos"
+_UNLISTED = "the metadata file does not list it"
 
 
-def usual_name(split: str) -> str:
-    return next((name for name, others in _SPLITS.items() if split.lower() in others), split)
+@dataclass(frozen=True)
+class Folder:
+    """One split. If it has `media`, its `tables` describe them. `others` are of other splits."""
 
+    root: Path
+    tables: list[Path]
+    media: list[Path]
+    others: list[Path]
 
-def choose_split(available: list[str], options: DataOptions) -> str:
-    """--split under any of its usual names, or else the command's usual split, or the only one."""
-    if options.split is None and len(available) == 1:
-        return available[0]
-    wanted = [options.split] if options.split else options.usual_splits
-    for split in wanted:
-        synonyms = _SPLITS.get(usual_name(split), ())
-        if found := next((name for name in (split, *synonyms) if name in available), None):
-            if options.split is None:
-                log(f"Reading the split `{found}`; --split chooses another.")
-            return found
-    raise SurgeryError(
-        f"{options.data} has no split `{wanted[0]}`.",
-        f"Give --split with one of: {', '.join(available)}.",
-    )
+    @classmethod
+    def read(cls, root: Path, options: DataOptions, wants_media: bool, left_out: LeftOut) -> Self:
+        def kept(files: Iterable[Path], keeps: Callable[[Path], object], why: str) -> list[Path]:
+            verdicts = {path: keeps(path) for path in files}
+            for path in (path for path in verdicts if not verdicts[path]):
+                left_out.file(path, why)
+            return [path for path in verdicts if verdicts[path]]
 
+        files = kept(
+            files_under(root, left_out),
+            lambda path: format_of(path) or (wants_media and _is_media(path)),
+            "it is of a kind that this model cannot be given",
+        )
+        files = kept(files, lambda path: not _is_note(path), "it is a note, such as a README")
+        splits = splits_of(files, len(root.parts))
+        if media := list(filter(_is_media, files)):
+            if any(map(splits.get, media)) or not any(splits.values()):
+                files = kept(files, _is_media_or_metadata, "it is not a metadata file")
+            else:
+                # train.csv and test.csv say which of the pictures are in which.
+                files = [path for path in files if not _is_media(path)]
+        # A metadata file above the splits describes them all. Others train, if none say they do.
+        if "train" not in map(splits.get, files):
+            splits |= {p: "train" for p in files if not splits[p] and not _is_metadata(p)}
+        if available := [name for name in SPLITS if name in map(splits.get, files)]:
+            chosen = choose_split(available, options)
+            files = kept(
+                files, lambda p: splits[p] or _is_metadata(p), "it is in none of the splits"
+            )
+            files = kept(files, lambda p: splits[p] in (chosen, None), "it is in another split")
+        else:
+            chosen = None
+        others = [path for path in media if splits[path] != chosen]
+        if media := list(filter(_is_media, files)):
+            return cls(root, list(filter(_is_metadata, files)), media, others)
 
-def files_of_split(folder: Path, options: DataOptions, media: bool) -> list[Path]:
-    """The folder's data files. Their names, or those of their folders, may divide them."""
-    files = [path for path in _walk(folder) if format_of(path) or (media and _is_media(path))]
-    files = [path for path in files if path.stem.lower() not in _NOT_DATA]
-    # A picture's own name says nothing of a split, and `train` may be one class among others.
-    tops = {path.relative_to(folder).parts[0] for path in files if path.parent != folder}
-    by_class = any(map(_is_media, files)) and len([t for t in tops if not _split_in([t])]) > 1
+        sizes = {path: path.stat().st_size for path in files}
+        totals: Counter[str | None] = Counter()
+        for path, size in sizes.items():
+            totals[format_of(path)] += size
+        if totals.total():
+            main = max(totals, key=totals.__getitem__)
+            files = kept(files, sizes.get, "it is empty")
+            files = kept(files, lambda p: format_of(p) == main, f"most of the data is {main}")
+        return cls(root, files, [], [])
 
-    def split_of(path: Path) -> str | None:
-        parts = path.relative_to(folder).parts
-        return None if by_class else _split_in(parts[:-1] if _is_media(path) else parts)
+    def media_rows(self, skipped: Counter[str]) -> Iterator[Row]:
+        """One row for each picture or clip."""
+        if self.tables:
+            return self._described(skipped)
+        if len({*map(self._class_of, (*self.media, *self.others))}) == 1:
+            return ({"file": path} for path in self.media)
+        return ({"file": path, "label": self._class_of(path)} for path in self.media)
 
-    splits = {path: split_of(path) for path in files}
-    # A metadata file above the splits describes them all. Other files train, if none say they do.
-    if "train" not in splits.values():
-        splits |= {path: "train" for path in files if not splits[path] and not _is_metadata(path)}
-    if not (available := [name for name in _SPLITS if name in splits.values()]):
-        return files
-    chosen = choose_split(available, options)
-    return [p for p in files if splits[p] == chosen or (not splits[p] and _is_metadata(p))]
+    def _class_of(self, path: Path) -> str:
+        """Its folder's name, but for cat/train/ beside cat/test/."""
+        *outer, inner = ("", *path.parts[len(self.root.parts) : -1])
+        is_split = self.others and split_named(inner) and not any(map(split_named, outer))
+        return outer[-1] if is_split else inner
 
+    def _described(self, skipped: Counter[str]) -> Iterator[Row]:
+        resolved = cache(Path.resolve)
 
-def media_rows(files: list[Path]) -> Iterator[Row] | None:
-    """One row for each picture or clip, or None if these files have none."""
-    media = [path for path in files if _is_media(path)]
-    if not media:
-        return None
-    if metadata := [path for path in files if _is_metadata(path)]:
-        return _described(metadata, set(media))
-    in_classes = len({path.parent for path in media}) > 1
-    return ({"file": path} | ({"label": path.parent.name} if in_classes else {}) for path in media)
+        def real(path: Path) -> Path:
+            return resolved(path.parent) / path.name
 
-
-def _described(metadata: list[Path], media: set[Path]) -> Iterator[Row]:
-    for path in metadata:
-        for stored in file_rows(path):
-            row = with_paths(stored, path.parent)
-            named = [value for value in row.values() if isinstance(value, Path)]
-            in_another_split = named and named[0] not in media and named[0].is_file()
-            if not in_another_split:
-                yield row
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    for root, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
-        yield from (Path(root, name) for name in sorted(names) if not name.startswith((".", "_")))
-
-
-def _split_in(parts: tuple[str, ...] | list[str]) -> str | None:
-    words = re.split(r"[^a-z]+", " ".join(parts).lower())
-    return next((split for word in words for split in _SPLITS if word in _SPLITS[split]), None)
+        unlisted, others = {*map(real, self.media)}, {*map(real, self.others)}
+        for table in self.tables:
+            for stored in file_rows(table):
+                row = with_paths(stored, table.parent)
+                named = [real(value) for value in row.values() if isinstance(value, Path)]
+                unlisted.difference_update(named)
+                if not (named and named[0] in others):
+                    yield row
+        skipped[_UNLISTED] += len(unlisted)
 
 
 def _is_media(path: Path) -> bool:
@@ -99,4 +109,14 @@ def _is_media(path: Path) -> bool:
 
 
 def _is_metadata(path: Path) -> bool:
-    return path.stem.lower() == "metadata"
+    return path.name.lower().partition(".")[0] == "metadata" and not _is_media(path)
+
+
+def _is_media_or_metadata(path: Path) -> bool:
+    return _is_media(path) or _is_metadata(path)
+
+
+def _is_note(path: Path) -> bool:
+    """Spark leaves _SUCCESS beside its files. Cameras name pictures _DSC0001.JPG."""
+    name = path.stem.lower()
+    return not _is_media(path) and (name in _NOTES or (name.startswith("_") and not path.suffix))

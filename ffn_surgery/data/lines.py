@@ -1,72 +1,68 @@
-"""The lines of a text file, and the rows of a JSON file.
+"""The lines of a text file, in whatever encoding and compression it was saved."""
 
-`datasets` reads JSON with Arrow, which fails on a row of over a megabyte.
-"""
-
+import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from functools import lru_cache, partial
+from importlib import import_module
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import fsspec
-from pydantic_core import from_json
+import chardet
 
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.progress import log
 
 # In characters. What is read in one piece takes a few times its size in memory.
 LONGEST_ROW = 1 << 28
-_ONE_TO_A_LINE = "Write JSON Lines: one object to a line."
+ROWS_TO_JUDGE_BY = 200
+# By name, since a checkout also runs on Python 3.12, which has no zstd.
+COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "compression.zstd"}
+
+_WESTERN = "Windows-1252"
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", _WESTERN
+_BLOCK_BYTES, _BLOCKS_SEARCHED = 1 << 16, 1024
+# Any bytes decode as Windows-1252. These are of another script, or of UTF-8 that is damaged.
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{5}|\xc3[\xa0-\xbf]|\xe2\x80")
+_SAVE_AS_UTF8 = "Save it as UTF-8."
 
 
 def lines(path: Path) -> Iterator[str]:
     """Each ends in a plain newline, unless it is the last."""
-    compression = fsspec.utils.infer_compression(path.name.lower())
-    files = fsspec.filesystem("file")
-    with files.open(str(path), "rt", compression=compression, encoding="utf-8-sig") as file:
-        while line := file.readline(LONGEST_ROW + 1):
-            if len(line) > LONGEST_ROW:
-                raise SurgeryError(
-                    f"{path} has a line of over {LONGEST_ROW:,} characters.",
-                    "Put each document or row on a line of its own.",
-                )
-            yield line
-
-
-def json_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """From one object to a line, or from one array of rows or one object of columns."""
-    filled = ((number, line) for number, line in enumerate(lines(path), 1) if line.strip())
-    if not (head := list(islice(filled, 2))):
-        return
-    opening, values = head[0][1].strip(), _of_document(path)
-    if len(head) > 1 and opening.startswith("{") and opening.endswith("}"):
-        values = (_parsed(line, f"Line {n} of {path}") for n, line in chain(head, filled))
-    for value in values:
-        if not isinstance(value, dict | str):
-            raise SurgeryError(
-                f"{path} has {str(value)[:40]} where a row should be.", _ONE_TO_A_LINE
-            )
-        yield value if isinstance(value, dict) else {"text": value}
-
-
-def _of_document(path: Path) -> Iterator[Any]:
-    kept, room = [], LONGEST_ROW
-    for part in lines(path):
-        if (room := room - len(part)) < 0:
-            raise SurgeryError(
-                f"{path} is one JSON value of over {LONGEST_ROW:,} characters.", _ONE_TO_A_LINE
-            )
-        kept.append(part)
-    document = _parsed("".join(kept), str(path))
-    is_json_lines = ".json" not in map(str.lower, path.suffixes)
-    columns = document.values() if isinstance(document, dict) and not is_json_lines else [None]
-    if all(isinstance(each, list) for each in columns):
-        rows = zip(*document.values(), strict=True)
-        document = [dict(zip(document, row, strict=True)) for row in rows]
-    yield from document if isinstance(document, list) else [document]
-
-
-def _parsed(text: str, place: str) -> Any:
+    status = path.stat()
+    encoding = _encoding(path.absolute(), status.st_size, status.st_ctime_ns)
     try:
-        return from_json(text, cache_strings="keys")
-    except ValueError as error:
-        raise SurgeryError(f"{place} is not valid JSON: {error}.", _ONE_TO_A_LINE) from None
+        with _open(path, "rt", encoding=encoding) as file:
+            while line := file.readline(LONGEST_ROW + 1):
+                if len(line) > LONGEST_ROW:
+                    raise SurgeryError(
+                        f"{path} has a line of over {LONGEST_ROW:,} characters.",
+                        "Put each document or row on a line of its own.",
+                    )
+                # Files that were joined have a byte-order mark at each seam.
+                yield line.removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end]
+        raise SurgeryError(
+            f"{path} is not {encoding} throughout: see {near!r}.", _SAVE_AS_UTF8
+        ) from None
+
+
+def _open(path: Path, mode: str, **settings: Any) -> IO[Any]:
+    return import_module(COMPRESSED.get(path.suffix.lower(), "io")).open(path, mode, **settings)
+
+
+@lru_cache(maxsize=1)
+def _encoding(path: Path, *state: int) -> str:
+    """ASCII tells nothing, so the library is shown the first stretch that has anything else."""
+    with _open(path, "rb") as file:
+        blocks = islice(iter(partial(file.read, _BLOCK_BYTES), b""), _BLOCKS_SEARCHED)
+        sample = next((b + file.read(4) for b in blocks if not b.isascii() or b"\0" in b), b"")
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    if not (encoding := found["encoding"]) or (
+        encoding == _WESTERN and _NOT_WESTERN.search(sample)
+    ):
+        raise SurgeryError(f"{path} is not text in UTF-8, UTF-16 or {_WESTERN}.", _SAVE_AS_UTF8)
+    if encoding == _WESTERN:
+        log(f"{path.name} is not UTF-8, so it is read as {_WESTERN}.")
+    return encoding

@@ -1,6 +1,9 @@
 """Cut running text into passages, the units in which it is sampled."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+
+from ffn_surgery.data.left_out import REPEAT
 
 # About 2,000 tokens of English: enough for long windows, too few for one book to fill a sample.
 PASSAGE_CHARACTERS = 8192
@@ -10,7 +13,7 @@ _SHORTEST_REPEAT = 40
 _LINES_REMEMBERED = 1_000_000
 
 
-def join_lines(lines: Iterable[str]) -> Iterator[str]:
+def join_lines(lines: Iterable[str], skipped: Counter[str]) -> Iterator[str]:
     """Join lines into passages. Repeats are dropped, or they would be both fitted and held out."""
     seen: set[int] = set()
     passage: list[str] = []
@@ -18,6 +21,7 @@ def join_lines(lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
         if len(line) >= _SHORTEST_REPEAT:
             if hash(line) in seen:
+                skipped[REPEAT] += 1
                 continue
             if len(seen) == _LINES_REMEMBERED:
                 seen.clear()

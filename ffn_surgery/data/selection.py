@@ -1,6 +1,7 @@
 """Draw the rows to fit on and the rows to hold out, for models that take a row at a time."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,16 +37,28 @@ def select_rows(
     """
     held_out_tokens = deal.held_out_tokens
     distinct: set[bytes] = set()
+    first_holders: dict[int, int] = {}
+
+    def disambiguation(cell: Any) -> bytes | None:
+        """The whole path of a file whose short name another has. The first keeps its short name,
+        since that decides which rows were held out of a model that is already converted.
+        """
+        if not isinstance(cell, Path):
+            return None
+        if first_holders.setdefault(hash(_content(cell)), hash(cell)) == hash(cell):
+            return None
+        return os.fsencode(os.path.relpath(cell, options.data))
 
     def cards() -> Iterator[Card]:
         for seen, row in enumerate(rows, 1):
             cells = [row.get(name) for name in inputs]
             content = b"\0".join(map(_content, cells))
+            whole = b"\0".join([content, *filter(None, map(disambiguation, cells))])
             size = least_tokens * CHARACTERS_PER_TOKEN
             size += sum(min(len(cell), _LONGEST_TEXT) for cell in cells if isinstance(cell, str))
             # A test set's repeats count, as they do in its published figures.
-            identity = hashlib.sha256(content if held_out_tokens else b"%d" % seen).digest()
-            if len(distinct) * LARGEST_HELD_OUT_SHARE < held_out_tokens:
+            identity = hashlib.sha256(whole if held_out_tokens else b"%d" % seen).digest()
+            if len(distinct) * LARGEST_HELD_OUT_SHARE < deal.reserved_tokens:
                 distinct.add(identity)
             files = [c.stat().st_size for c in cells if isinstance(c, Path) and c.is_file()]
             rest = _content([row.get(target or ""), *files])

@@ -1,7 +1,7 @@
 """Rows from a file, a folder or a hub dataset. Nothing is held in memory but the first few."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -10,22 +10,25 @@ from typing import Any
 from unittest.mock import patch
 
 from ffn_surgery.config import DataOptions
-from ffn_surgery.data.columns import Columns
+from ffn_surgery.data.columns import Columns, spelt_alike
 from ffn_surgery.data.files import (
     ACCEPTED,
-    COMPRESSED,
     FORMATS,
     Row,
     dataset_rows,
     file_rows,
-    format_of,
+    layout_of,
+    require_one_text_a_line,
     with_paths,
 )
-from ffn_surgery.data.folders import choose_split, files_of_split, media_rows, usual_name
+from ffn_surgery.data.folders import Folder
+from ffn_surgery.data.left_out import LeftOut
+from ffn_surgery.data.lines import COMPRESSED, ROWS_TO_JUDGE_BY
+from ffn_surgery.data.splits import choose_split, split_named
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.progress import log
 
-_ROWS_TO_JUDGE_BY = 200
+# Reads a source from its start, and counts the rows that it skips.
+type _Read = Callable[[Counter[str]], Iterator[Row]]
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,11 @@ def may_share_rows(test: DataOptions, training: DataOptions) -> bool:
     def named(options: DataOptions) -> tuple[object, ...]:
         if (path := Path(options.data or "")).is_file():
             return (path.resolve(),)
-        return path.resolve(), options.data_config, usual_name(options.split or "train")
+        return (
+            path.resolve(),
+            options.data_config,
+            split_named(split := options.split or "train") or split,
+        )
 
     return bool(test.data and training.data) and named(test) == named(training)
 
@@ -61,28 +68,74 @@ def no_text(source: str) -> SurgeryError:
     return SurgeryError(f"{source} holds no text.", "Give --data a source with text in it.")
 
 
-def open_table(options: DataOptions, media: bool = False) -> DataTable:
-    """`media` says that images or audio are wanted, so that file names in cells are paths."""
-    source = options.data or ""
+def open_table(
+    options: DataOptions, media: bool = False, left_out: LeftOut | None = None, prose: bool = False
+) -> DataTable:
+    """`media` says that images or audio are wanted, so that file names in cells are paths, and
+    `prose` that running text is.
+    """
+    source, left_out = options.data or "", left_out or LeftOut()
     path = Path(source)
     named_like_a_file = path.suffix.lower() in {*FORMATS, *COMPRESSED} - {""}
     if not path.exists() and (named_like_a_file or source.startswith((".", "/"))):
         raise SurgeryError(f"There is no data at {source}.", "Check the path given to --data.")
-    if path.is_file():
-        rows, lines = _files([path], media)
-    elif path.is_dir() and not _is_for_datasets(path, options):
-        files = files_of_split(path, options, media)
-        if not files:
-            wanted = "images, audio or data files" if media else "text"
-            raise SurgeryError(f"{source} holds no {wanted}.", ACCEPTED)
-        described = media_rows(files)
-        rows, lines = (described, False) if described else _files(files, media)
+    if path.is_file() or (path.is_dir() and not _is_for_datasets(path, options)):
+        read, lines = _local(path, options, media, left_out, prose)
+        rows = _of_one_split(read, options, left_out.rows)
     else:
         rows, lines = _dataset(source, options)
-    head = list(islice(rows, _ROWS_TO_JUDGE_BY))
-    if not head:
+    if not (head := list(islice(rows, ROWS_TO_JUDGE_BY))):
         raise no_text(source)
     return DataTable(chain(head, rows), Columns(head, source), lines)
+
+
+def _local(
+    path: Path, options: DataOptions, media: bool, left_out: LeftOut, prose: bool
+) -> tuple[_Read, bool]:
+    files = [path]
+    if path.is_dir():
+        folder = Folder.read(path, options, media, left_out)
+        left_out.show_files()
+        if folder.media:
+            return folder.media_rows, False
+        if not (files := folder.tables):
+            wanted = "images, audio or data files" if media else "text"
+            raise SurgeryError(f"{path} holds no {wanted}.", ACCEPTED)
+    # One book that starts with a table is still a book, so the largest file speaks for all.
+    kind = layout_of(largest := max(files, key=lambda file: file.stat().st_size))
+    if kind == "text" and not (prose or options.text_column):
+        require_one_text_a_line(largest)
+
+    def read(skipped: Counter[str]) -> Iterator[Row]:
+        for file in files:
+            rows = file_rows(file, kind)
+            yield from (with_paths(row, file.parent) for row in rows) if media else rows
+
+    return read, kind == "text"
+
+
+def _of_one_split(read: _Read, options: DataOptions, skipped: Counter[str]) -> Iterator[Row]:
+    """A column named `split` divides a table, as folders divide files."""
+    rows = spelt_alike(read(skipped))
+    head = list(islice(rows, ROWS_TO_JUDGE_BY))
+    column = Columns(head, "").find("split") or ""
+
+    def split_of(row: Row) -> str:
+        return split_named(name := str(row.get(column)).strip()) or name
+
+    available = []
+    if column and any(split_named(split_of(row)) for row in head):
+        available = list(dict.fromkeys(map(split_of, spelt_alike(read(Counter())))))
+    if sum(map(bool, map(split_named, available))) < 2:
+        yield from chain(head, rows)
+        return
+    chosen = choose_split(available, options)
+    for row in chain(head, rows):
+        if split_of(row) == chosen:
+            del row[column]
+            yield row
+        else:
+            skipped["it is in another split"] += 1
 
 
 def _is_saved_dataset(folder: Path) -> bool:
@@ -95,19 +148,6 @@ def _is_for_datasets(folder: Path, options: DataOptions) -> bool:
     card = folder / "README.md"
     configured = card.is_file() and b"\nconfigs:" in card.read_bytes()
     return configured or options.data_config is not None or _is_saved_dataset(folder)
-
-
-def _files(files: list[Path], media: bool) -> tuple[Iterator[Row], bool]:
-    """Those of the format that holds the most. The others are notes or settings."""
-    sizes: Counter[str | None] = Counter()
-    for path in files:
-        sizes[format_of(path)] += path.stat().st_size
-    kind = max(sizes, key=sizes.__getitem__)
-    kept = [p for p in files if format_of(p) == kind and (p.stat().st_size or not sizes[kind])]
-    if len(kept) < len(files):
-        log(f"Reading the {len(kept)} {kind} files, and not the {len(files) - len(kept)} others.")
-    rows = (with_paths(row, p.parent) if media else row for p in kept for row in file_rows(p))
-    return rows, kind == "text"
 
 
 def _dataset(source: str, options: DataOptions) -> tuple[Iterator[Row], bool]:
@@ -132,7 +172,7 @@ def _dataset(source: str, options: DataOptions) -> tuple[Iterator[Row], bool]:
 
     def rows() -> Iterator[Row]:
         with explained(f"Cannot read {source}", ACCEPTED), _without_unpickling():
-            yield from dataset_rows(dataset)
+            yield from spelt_alike(dataset_rows(dataset))
 
     return rows(), lines
 

@@ -12,7 +12,7 @@ from typing import Any
 from ffn_surgery.data.selection import Drawn
 from ffn_surgery.data.tokens import Encode
 
-Ids = Sequence[int]
+type Ids = Sequence[int]
 
 _CANDIDATES, _TEXTS_AT_ONCE = 64, 256
 # Otherwise a row of one rare word would always win.

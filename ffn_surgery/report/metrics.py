@@ -16,6 +16,7 @@ METRICS = {
     "correct": ("correct", ",.0f"),
     "exact_match": ("exact match", ".2%"),
     "f1": ("F1", ".4f"),
+    "kappa": ("Cohen's kappa with the labels", ".3f"),
     "spearman": ("Spearman with the labels", ".4f"),
     "recall_at_1": ("own text is the closest", ".1%"),
     "bleu": ("BLEU", ".2f"),

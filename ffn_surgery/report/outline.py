@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import NamedTuple
 
-from ffn_surgery.report import repeat, tables
+from ffn_surgery.report import doubts, repeat, tables
 from ffn_surgery.report.chart import Chart
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.schema import Provenance, Report, Stage
@@ -31,7 +31,7 @@ class Code(NamedTuple):
     text: str
 
 
-Part = str | Heading | Code | Table | Chart
+type Part = str | Heading | Code | Table | Chart
 
 
 def title(report: Report) -> str:
@@ -73,11 +73,15 @@ def _summary(report: Report) -> Iterator[Part]:
 
 def _results(report: Report) -> Iterator[Part]:
     yield Heading("Results")
+    yield from doubts.of_weights(report)
     if result := report.evaluation:
+        yield from doubts.of_evaluation(report.checked(result))
         yield from (tables.evaluation_line(result), tables.evaluation_table(result))
         yield from tables.evaluation_notes(result)
-    stage = report.last_fit
+    if (stage := report.last_fit) not in report.lineage:
+        return
     if stage.after:
+        yield from doubts.of_held_out(stage, report)
         yield from (tables.held_out_line(stage), tables.held_out_table(stage))
         yield (
             "Held-out rows are like those that the model was fitted on, so expect a greater "
@@ -85,12 +89,10 @@ def _results(report: Report) -> Iterator[Part]:
         )
     else:
         yield "These weights are from a step of recovery at which the model was not measured."
-    if dtypes := [each.options["dtype"] for each in report.stages if each.options.get("dtype")]:
-        yield f"The weights were exported in {dtypes[-1]}. Figures from before that do not show it."
 
 
 def _samples(report: Report) -> Iterator[Part]:
-    if samples := report.last_fit.samples:
+    if report.last_fit in report.lineage and (samples := report.last_fit.samples):
         yield Heading("Sample outputs")
         rows = [
             (str(number), *map(Verbatim, (each.input, each.original, each.converted)))
@@ -100,7 +102,7 @@ def _samples(report: Report) -> Iterator[Part]:
 
 
 def _curves(report: Report) -> Iterator[Part]:
-    stages = [stage for stage in report.stages if len(stage.curve) > 1]
+    stages = [stage for stage in report.lineage if len(stage.curve) > 1]
     if stages:
         yield Heading("Recovery")
     for stage in stages:
@@ -123,6 +125,8 @@ def _replaced(report: Report) -> Iterator[Part]:
 
 
 def _blocks(report: Report) -> Iterator[Part]:
+    if report.stages[0] not in report.lineage:
+        return
     yield Heading("Each block's error and gating")
     yield (
         "The error is a block's squared error as a share of its targets' variance, before any "

@@ -21,7 +21,7 @@ def commands(report: Report) -> list[str]:
         if not index and report.origin.revision:
             words += ["--revision", report.origin.revision]
         if stage.evaluation:
-            flags = _flags("evaluate", stage.evaluation)
+            flags = _flags("evaluate", report.checked(stage.evaluation))
             evaluate = shlex.join(["python", "-m", "ffn_surgery", "evaluate", source, *flags])
             lines.append(f"{evaluate} --json > {_EVALUATION}")
             words += ["--evaluation", _EVALUATION]
@@ -36,7 +36,7 @@ def data_name(step: Provenance) -> str | None:
         return step.data
     if not step.data.startswith("local "):
         return None
-    return "TRAIN" if isinstance(step, Stage) else "TEST"
+    return "TRAIN" if isinstance(step, Stage) or step.fitted_share == 1 else "TEST"
 
 
 def _launcher(stage: Stage) -> list[str]:

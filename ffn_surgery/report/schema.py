@@ -1,7 +1,9 @@
 """report.json: where a model came from, and what was done to it. It holds no local path."""
 
 import platform
+import secrets
 from importlib import metadata
+from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,19 +12,22 @@ from pydantic import ConfigDict, Field
 
 from ffn_surgery.config import Options
 from ffn_surgery.errors import explained, read_versioned
+from ffn_surgery.ownership import write_whole
 from ffn_surgery.surgery.site import BlockFit, Plan, Record
 from ffn_surgery.version import __version__
 
 REPORT_NAME = "report.json"
 FORMAT_VERSION = 3
 
-Metrics = dict[str, float]
+type Metrics = dict[str, float]
 
 # Paths, and the user's own text.
 _PRIVATE_OPTIONS = {
     *("model", "converted", "original", "out", "base", "evaluation", "push_to_hub"),
     *("data", "prefix", "sample"),
 }
+# Public test sets share a few rows with their training sets.
+_MOST_FITTED_IN_A_TEST = 0.05
 _LIBRARIES = "torch", "transformers", "accelerate", "datasets"
 
 
@@ -63,14 +68,14 @@ class SideBySide(Record):
 
 class _File(Record):
     def write(self, path: Path) -> None:
-        """It appears whole."""
-        unfinished = path.with_suffix(".unfinished")
-        unfinished.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        unfinished.replace(path)
+        write_whole(path, self.model_dump_json(indent=2).encode() + b"\n")
 
 
 class Provenance(Record):
-    """What it takes to repeat a command. `prefixed` says that it had a --prefix."""
+    """What it takes to repeat a command. `prefixed` says that it had a --prefix.
+
+    `fitted_share` is how much of what it measured on is known to have been fitted on.
+    """
 
     options: dict[str, Any] = Field(default_factory=dict)
     prefixed: bool = False
@@ -79,11 +84,15 @@ class Provenance(Record):
     fingerprint: str | None = None
     tokens: int = 0
     skipped_rows: dict[str, int] = Field(default_factory=dict)
+    skipped_files: dict[str, int] = Field(default_factory=dict)
     truncated_rows: int = 0
+    fitted_share: float = 0.0
 
 
 class Evaluation(Provenance, _File):
-    """`weights_sha256` is of the model that was measured."""
+    """`weights_sha256` is of the model that was measured. `overlap_checked` says that the data was
+    compared with every row that it was fitted on.
+    """
 
     format_version: int = FORMAT_VERSION
     task: str
@@ -93,6 +102,7 @@ class Evaluation(Provenance, _File):
     intervals: dict[str, tuple[float, float]]
     missed: tuple[str, ...]
     weights_sha256: str | None = None
+    overlap_checked: bool = False
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -101,9 +111,16 @@ class Evaluation(Provenance, _File):
 
 
 class Stage(Provenance):
-    """One command that wrote the model. `before` and `after` share their held-out data."""
+    """One command that wrote the model. `before` and `after` share their held-out data.
+
+    `weights_sha256` is of what it wrote. `weights_changed` says that what it began with was not
+    what the stage before had written. `run_id` names the private record of its rows.
+    """
 
     command: Literal["convert", "recover", "export"]
+    run_id: str | None = Field(None, pattern=r"^[0-9a-f]+$")
+    weights_sha256: str | None = None
+    weights_changed: bool = False
     seconds: float
     processes: int = 1
     held_out_tokens: int = 0
@@ -134,8 +151,32 @@ class Report(_File):
     @property
     def evaluation(self) -> Evaluation | None:
         """The latest, unless the model has been trained since."""
-        exports = takewhile(lambda stage: stage.command == "export", reversed(self.stages))
+        exports = takewhile(lambda stage: stage.command == "export", reversed(self.lineage))
         return next((stage.evaluation for stage in exports if stage.evaluation), None)
+
+    @property
+    def lineage(self) -> tuple[Stage, ...]:
+        """The stages since something else last changed the weights. Earlier figures are void."""
+        changes = [index for index, stage in enumerate(self.stages) if stage.weights_changed]
+        return self.stages[max(changes, default=0) :]
+
+    def is_of_other_weights(self, weights_sha256: str) -> bool:
+        """Releases before 0.7.0 did not record theirs."""
+        return self.stages[-1].weights_sha256 not in (None, weights_sha256)
+
+    def checked(self, evaluation: Evaluation) -> Evaluation:
+        """Where rows could not be compared, the training data is still known by its fingerprint."""
+        fingerprints = {stage.fingerprint for stage in self.stages} - {None}
+        if evaluation.overlap_checked or evaluation.fingerprint not in fingerprints:
+            return evaluation
+        return evaluation.model_copy(update={"fitted_share": 1.0})
+
+    def is_a_test(self, evaluation: Evaluation) -> bool:
+        return self.checked(evaluation).fitted_share <= _MOST_FITTED_IN_A_TEST
+
+    def written_as(self, weights_sha256: str) -> "Report":
+        last = self.stages[-1].model_copy(update={"weights_sha256": weights_sha256})
+        return self.model_copy(update={"stages": (*self.stages[:-1], last)})
 
     def followed_by(self, stage: Stage) -> "Report":
         return self.model_copy(
@@ -143,9 +184,14 @@ class Report(_File):
         )
 
 
+def new_run_id() -> str:
+    return secrets.token_hex(6)
+
+
 def provenance(options: Options) -> dict[str, Any]:
     """The fields of a Provenance that do not come from the data."""
-    libraries = {name: metadata.version(name) for name in _LIBRARIES}
+    # A checkout runs without `datasets`, on files that need none.
+    libraries = {name: metadata.version(name) for name in _LIBRARIES if find_spec(name)}
     return {
         "options": options.model_dump(mode="json", exclude=_PRIVATE_OPTIONS),
         "prefixed": bool(getattr(options, "prefix", "")),

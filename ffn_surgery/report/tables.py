@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ffn_surgery.data.left_out import skipped
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.schema import Evaluation, Metrics, Provenance, Stage
 from ffn_surgery.surgery.site import BlockFit, Plan
@@ -137,5 +138,5 @@ def _cell(
 
 
 def rows_lines(result: Provenance) -> list[str]:
-    lines = [f"Rows skipped because {why}: {count:,}" for why, count in result.skipped_rows.items()]
+    lines = [*skipped("Files", result.skipped_files), *skipped("Rows", result.skipped_rows)]
     return lines + [f"Rows truncated: {result.truncated_rows:,}"] * bool(result.truncated_rows)

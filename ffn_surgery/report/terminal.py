@@ -7,7 +7,7 @@ import rich.table
 from rich import box
 from rich.console import Console
 
-from ffn_surgery.report import tables
+from ffn_surgery.report import doubts, tables
 from ffn_surgery.report.schema import Evaluation, Report
 from ffn_surgery.report.tables import Table
 from ffn_surgery.surgery.site import Inspection
@@ -56,7 +56,10 @@ def _of_report(report: Report) -> Iterator[str | Table]:
     if stage.blocks:
         yield tables.blocks_table(stage.blocks)
         yield from (*tables.skipped_lines(report.plan), "")
+    if stage.weights_changed:
+        yield from doubts.of_weights(report)
     if stage.after:
+        yield from doubts.of_held_out(stage, report)
         yield from (tables.held_out_line(stage), tables.held_out_table(stage))
         yield from tables.rows_lines(stage)
     if stage.evaluation:
@@ -64,5 +67,6 @@ def _of_report(report: Report) -> Iterator[str | Table]:
 
 
 def _of_evaluation(result: Evaluation) -> Iterator[str | Table]:
+    yield from doubts.of_evaluation(result)
     yield from (tables.evaluation_line(result), tables.evaluation_table(result))
     yield from tables.evaluation_notes(result)

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from ffn_surgery.fit.block import Recipe, fit_block
 from ffn_surgery.fit.problem import Rows
 from ffn_surgery.journal import Entry, Journal
-from ffn_surgery.modeling_swiglu import graft, new_block
-from ffn_surgery.precision import flushing_denormals, round_to
+from ffn_surgery.modeling_swiglu import SwiGLU, graft, module_at, new_block
+from ffn_surgery.precision import Dtypes, flushing_denormals, round_to
 from ffn_surgery.products import fast_products
 from ffn_surgery.progress import log, progress
 from ffn_surgery.scratch import IN_MEMORY, Scratch
@@ -38,7 +38,7 @@ def distil(
     task: Task,
     batches: Sequence[Batch],
     sites: Sequence[Site],
-    dtype: torch.dtype,
+    dtypes: Dtypes,
     epochs: float,
     seed: int,
     scratch: Scratch = IN_MEMORY,
@@ -47,6 +47,7 @@ def distil(
 ) -> tuple[PreTrainedModel, list[BlockFit]]:
     """The converted model, which shares all its other weights with the unchanged original.
 
+    Its blocks are added to the original's `dtypes`.
     A team shares the passes over the data. Its first process fits each block.
     """
     journal, device = journal or Journal(), original.device
@@ -104,8 +105,6 @@ def distil(
         )
         if fitted.refined_error >= fitted.solved_error:
             log(f"Refining did not help {site.first}, so its gating adds nothing. Use more tokens.")
-        # Rounded now, so that later blocks correct the rounding too.
-        round_to(fitted.block, dtype)
         errors = {name: torch.tensor(getattr(fitted, name)) for name in _ERRORS}
         return fitted.block.cpu().state_dict() | errors
 
@@ -120,8 +119,21 @@ def distil(
             entry = journal.recall(names[index], partial(fit, index, site))
             errors = {name: float(entry.pop(name)) for name in _ERRORS}
             block = new_block(site.spec(), device="meta")
-            block.load_state_dict({k: shelf.keep(t) for k, t in entry.items()}, assign=True)
+            block.load_state_dict(entry, assign=True)
+            _inherit_dtypes(block, original, site, dtypes)
+            # Rounded now, so that later blocks correct the rounding too.
+            round_to(block, dtypes)
+            for weight in block.parameters():
+                weight.data = shelf.keep(weight.data)
             graft(converted, site.spec(), placed(block.requires_grad_(False), device))
             fits.append(BlockFit(path=site.first, **errors))
     check_grafts(converted, task.subject.probe.inputs, sites)
     return converted, fits
+
+
+def _inherit_dtypes(block: SwiGLU, original: PreTrainedModel, site: Site, dtypes: Dtypes) -> None:
+    first, second = module_at(original, site.first), module_at(original, site.second)
+    gate, up = block.gated.gate_proj, block.gated.up_proj
+    for new, old in ((gate, first), (up, first), (block.down_proj, second)):
+        for name, weight in new.named_parameters():
+            dtypes.assign(weight, dtypes.of(getattr(old, name)))

@@ -4,11 +4,9 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 @contextmanager
@@ -21,7 +19,7 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
         del vars(module)["forward"]
 
 
-def sharing_weights(model: Model) -> Model:
+def sharing_weights[Model: nn.Module](model: Model) -> Model:
     """A second tree of modules over the same tensors: a graft on one leaves the other alone."""
     shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
     return copy.deepcopy(model, shared)

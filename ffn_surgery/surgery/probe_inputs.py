@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ffn_surgery.forward import float_outputs
 
-Inputs = dict[str, Any]
+type Inputs = dict[str, Any]
 
 _TOKENS = 12
 _FRAMES = 64

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,6 @@ from torch.utils._pytree import tree_map_only
 from ffn_surgery.progress import log
 from ffn_surgery.scratch import address_of
 from ffn_surgery.surgery.linears import is_linear
-
-Module = TypeVar("Module", bound=nn.Module)
 
 # Shares of the free memory. The rest is for activations and the solves.
 _FOR_WEIGHTS, _FOR_COPIES = 0.6, 0.25
@@ -94,7 +92,7 @@ def streaming_if_needed(device: torch.device, weight_bytes: int) -> Iterator[Non
         _active.reset(token)
 
 
-def placed(module: Module, device: torch.device) -> Module:
+def placed[Module: nn.Module](module: Module, device: torch.device) -> Module:
     """`module.to(device)`, but while streaming, its matrices stay where they are."""
     if mode := _active.get():
         mode.place(module)

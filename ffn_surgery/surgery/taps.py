@@ -12,7 +12,7 @@ from ffn_surgery.scratch import Scratch, address_of
 HELD_BYTES = 400 << 20
 
 # Called with a value and its gradient, each as (rows, features).
-Watcher = Callable[[Tensor, Tensor], None]
+type Watcher = Callable[[Tensor, Tensor], None]
 
 
 class _Tap(torch.autograd.Function):

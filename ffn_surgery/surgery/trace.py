@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ffn_surgery.forward import float_outputs, run, tensors_in
 from ffn_surgery.surgery.linears import is_linear, is_one_by_one, weight_of
-from ffn_surgery.surgery.patching import Model, replaced_forward, sharing_weights
+from ffn_surgery.surgery.patching import replaced_forward, sharing_weights
 
 # Operations that keep every value and its place in the last dimension. Dropout is off.
 _TRANSPARENT = {"view", "_unsafe_view", "_reshape_alias", "alias", "detach", "clone", "_to_copy"}
@@ -101,7 +101,7 @@ class Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
-def with_functions_as_modules(model: Model) -> Model:
+def with_functions_as_modules[Model: nn.Module](model: Model) -> Model:
     """A copy in which an attribute such as `self.act = F.relu` is a slot like any other."""
     model = sharing_weights(model)
     for module in list(model.modules()):

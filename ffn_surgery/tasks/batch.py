@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ffn_surgery.config import FitOptions
 from ffn_surgery.data.deck import Deal, Deck
+from ffn_surgery.data.history import History, UsedRows
 from ffn_surgery.forward import run
 from ffn_surgery.journal import Journal
 from ffn_surgery.progress import log
@@ -92,13 +93,20 @@ class Corpus:
     taken: int = 0
     later: Callable[[int, int, int], "Corpus"] | None = None
     samples: Sequence["Sample"] = ()
+    skipped_files: Mapping[str, int] = field(default_factory=dict)
+    fingerprint: str | None = None
+    rows: UsedRows = field(default_factory=UsedRows)
+    # Of what is measured: the test set, or else the held-out batches.
+    fitted_share: float = 0.0
 
     def account(self) -> dict[str, Any]:
         """The fields that a report gives its data."""
         return {
             "data": self.source,
-            "fingerprint": str(self.deck.first_read) if self.deck else None,
-            "skipped_rows": dict(self.skipped_rows),
+            "fingerprint": self.fingerprint,
+            "skipped_rows": {why: count for why, count in self.skipped_rows.items() if count},
+            "skipped_files": dict(self.skipped_files),
+            "fitted_share": self.fitted_share,
             "truncated_rows": self.truncated_rows,
         }
 
@@ -124,6 +132,7 @@ class Demand:
     labelled: bool = False
     varied: bool = False
     samples: Sequence[str] | None = None
+    history: History = field(default_factory=History)
 
     @classmethod
     def of(cls, options: FitOptions, purpose: str, least_tokens: int, **fields: Any) -> "Demand":
@@ -136,13 +145,20 @@ class Demand:
     def deal(self, tokens: int) -> Deal:
         """What to draw first, of a budget of this many tokens."""
         first = min(tokens, self.round_tokens or tokens)
-        return Deal(self.purpose, first, self.held_out_tokens, self.readers, self.spool)
+        return Deal(
+            self.purpose, first, self.held_out_tokens, self.readers, self.spool, self.history
+        )
 
     def shortfall(self, tokens: int) -> str:
         return (
             f"The data is too small for a sound result: it has {tokens:,} tokens once repeats "
             f"are left out, and at least {self.least_tokens:,} are needed."
         )
+
+    def note_held_out(self, fingerprint: str, tokens: int) -> None:
+        capped = self.history.held_out_tokens(fingerprint, self.held_out_tokens)[0]
+        if max(capped, tokens) < self.held_out_tokens:
+            log(f"Only {tokens:,} tokens are held out, which no earlier step was fitted on.")
 
     @property
     def is_test(self) -> bool:

@@ -1,6 +1,5 @@
 """Causal language models: batches are token windows, and the loss is the next token's KL."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ffn_surgery.data.documents import benchmark_text, documents
+from ffn_surgery.data.documents import benchmark, documents
+from ffn_surgery.data.left_out import LeftOut
 from ffn_surgery.data.sample import CHARACTERS_PER_TOKEN
 from ffn_surgery.data.sources import no_text, public_name
 from ffn_surgery.data.tokens import TokenReader, distinct_contexts
@@ -80,27 +80,39 @@ class CausalLM(TokenTask):
                 "Save it from the class that it was trained as, such as its masked LM.",
             )
 
+    def _test_set(self, demand: Demand, length: int) -> Corpus:
+        options, left_out = self.options, LeftOut()
+        read = benchmark(options, self.tokenizer, options.tokens * CHARACTERS_PER_TOKEN, left_out)
+        if not read.text.strip():
+            raise no_text(options.data or "")
+        stream = self.checked_ids(torch.tensor(self._ids([read.text])[0]))
+        if len(stream) > options.tokens:
+            log(f"Measuring on {options.tokens:,} tokens of a longer text; --tokens sets that.")
+        left_out.show_rows()
+        shape = length, options.batch_tokens, self._opening()
+        return Corpus(
+            _batches(benchmark_windows(stream, options.tokens, *shape)),
+            [],
+            public_name(options.data or ""),
+            left_out.rows,
+            skipped_files=left_out.files,
+            fingerprint=read.fingerprint,
+            fitted_share=demand.history.fitted_share(read.passages),
+        )
+
     def _from_data(self, demand: Demand, length: int) -> Corpus:
-        options, source = self.options, public_name(self.options.data or "")
         if demand.is_test:
-            text = benchmark_text(options, self.tokenizer, options.tokens * CHARACTERS_PER_TOKEN)
-            if not text.strip():
-                raise no_text(options.data or "")
-            stream = self.checked_ids(torch.tensor(self._ids([text])[0]))
-            if len(stream) > options.tokens:
-                log(f"Measuring on {options.tokens:,} tokens of a longer text; --tokens sets that.")
-            cut = benchmark_windows(
-                stream, options.tokens, length, options.batch_tokens, self._opening()
-            )
-            return Corpus(_batches(cut), [], source)
+            return self._test_set(demand, length)
+        options, source, left_out = self.options, public_name(self.options.data or ""), LeftOut()
 
         def encode(texts: list[str]) -> list[list[int]]:
             return [ids + self._separator() for ids in self._ids(texts)]
 
-        skipped: Counter[str] = Counter()
-        texts = documents(options, self.tokenizer, skipped)
         deal = demand.deal(options.tokens)
-        reader = TokenReader(texts, options, encode, deal)
+        reader = TokenReader(documents(options, self.tokenizer, left_out), options, encode, deal)
+        left_out.rows.update(reader.skipped)
+        left_out.show_rows()
+        demand.note_held_out(fingerprint := str(reader.deck.first_read), len(reader.held_out))
         if (distinct := distinct_contexts(reader.train)) < demand.least_tokens:
             raise SurgeryError(
                 demand.shortfall(distinct),
@@ -108,14 +120,23 @@ class CausalLM(TokenTask):
             )
 
         def later(round_: int, start: int, tokens: int) -> Corpus:
-            stream, taken = reader.more(start, tokens)
-            return Corpus(
-                self._train(stream, tokens, length, demand, round_), [], source, taken=taken
-            )
+            stream, taken, rows = reader.more(start, tokens)
+            train = self._train(stream, tokens, length, demand, round_)
+            return Corpus(train, [], source, taken=taken, rows=rows)
 
-        train = self._train(reader.train, deal.tokens, length, demand, varied=demand.varied)
-        held_out = self._held_out(reader.held_out, length)
-        return Corpus(train, held_out, source, skipped, 0, reader.deck, reader.taken, later)
+        return Corpus(
+            self._train(reader.train, deal.tokens, length, demand, varied=demand.varied),
+            self._held_out(reader.held_out, length),
+            source,
+            left_out.rows,
+            deck=reader.deck,
+            taken=reader.taken,
+            later=later,
+            skipped_files=left_out.files,
+            fingerprint=fingerprint,
+            rows=reader.rows,
+            fitted_share=float(reader.holds_out_fitted),
+        )
 
     def _sampled(self, model: Any, demand: Demand, length: int, team: Team) -> Corpus:
         options, tokens = self.options, demand.deal(self.options.tokens).tokens

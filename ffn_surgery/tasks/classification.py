@@ -11,11 +11,21 @@ from torch.nn import functional
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.tasks.batch import NO_TARGET, Batch
 from ffn_surgery.tasks.examples import Example
-from ffn_surgery.tasks.labels import class_index, number
+from ffn_surgery.tasks.labels import LabelColumn, Reading, number
 from ffn_surgery.tasks.layout import PAIR_NAMES
 from ffn_surgery.tasks.losses import CLASS_KL, SQUARED_ERROR, Labels, class_labels
 from ffn_surgery.tasks.row_task import RowTask
-from ffn_surgery.tasks.statistics import Statistic, Statistics, mean, ratio, spearman, table, total
+from ffn_surgery.tasks.statistics import (
+    Statistic,
+    Statistics,
+    above_chance,
+    kappa,
+    mean,
+    ratio,
+    spearman,
+    table,
+    total,
+)
 from ffn_surgery.tasks.task import labelled
 
 
@@ -38,7 +48,7 @@ class _Whole(RowTask):
 class Classification(_Whole):
     name = "classification"
     loss = CLASS_KL
-    gains_by_variety = True
+    gains_by_variety = has_classes = True
     # A model is sure of the rows that it was trained on, and errs where it is in doubt. Two rows
     # in one often pull in different ways.
     twos_share = 1 / 3
@@ -53,7 +63,7 @@ class Classification(_Whole):
         )
 
     def label(self, example: Example) -> Any:
-        return class_index(example.reference, self.config)
+        return self.reading.index(example.reference)
 
     def labels(self, batch: Batch) -> Labels:
         return class_labels(torch.tensor([NO_TARGET if c is None else c for c in batch.labels]))
@@ -69,6 +79,7 @@ class Classification(_Whole):
             "accuracy": mean(right),
             "correct": total(right),
             "f1": Statistic(table(pairs), _macro_f1),
+            "kappa": kappa(pairs),
         }
 
     def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
@@ -98,16 +109,27 @@ class MultiLabel(Classification):
     def in_words(self, scores: Tensor) -> str:
         return super().in_words(scores[:, 1])
 
+    def choose_reading(self, column: LabelColumn, stray_share: float) -> None:
+        if column.flags == {self.config.num_labels}:
+            self.reading = Reading("flags", {"0": 0, "1": 1}, multi_hot=True)
+        elif None not in column.flags and max(lengths := [0, *filter(None, column.flags)]) > 2:
+            raise SurgeryError(
+                f"A label is a list of {max(lengths)} zeros and ones.",
+                f"Give each row one flag for each of the {self.config.num_labels} classes.",
+            )
+        else:
+            super().choose_reading(column, stray_share)
+
     def label(self, example: Example) -> Any:
         values = example.reference
         if not isinstance(values, list):
             raise SurgeryError(
                 f"The label {values!r} is not a list.", "Give each row a list of its classes."
             )
-        is_multi_hot = len(values) == self.config.num_labels and {*values} <= {0, 1}
-        if is_multi_hot and (len(values) > 2 or isinstance(values[0], float | bool)):
-            return {index for index, value in enumerate(values) if value}
-        return {class_index(value, self.config) for value in values}
+        read = [*map(self.reading.index, values)]
+        if self.reading.multi_hot:
+            return {index for index, flag in enumerate(read) if flag}
+        return {*read} - {None}
 
     def labels(self, batch: Batch) -> Labels:
         classes = range(self.config.num_labels)
@@ -118,10 +140,22 @@ class MultiLabel(Classification):
         return [set(row.nonzero()[:, 0].tolist()) for row in predicted.argmax(-1)]
 
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
-        pairs = labelled(answers, labels)
-        return (
-            {"accuracy": mean([a == b for a, b in pairs]), "f1": micro_f1(pairs)} if pairs else {}
-        )
+        if not (pairs := labelled(answers, labels)):
+            return {}
+        # Whether each class was found, and is true, as if they were all one question.
+        cells = [(len(a & b), len(a - b), len(b - a), self.config.num_labels) for a, b in pairs]
+        return {
+            "accuracy": mean([a == b for a, b in pairs]),
+            "f1": micro_f1(pairs),
+            "kappa": Statistic(table(cells), _pooled_kappa),
+        }
+
+
+def _pooled_kappa(cells: np.ndarray) -> float:
+    both, found_only, true_only, count = cells.sum(0)
+    found, true = both + found_only, both + true_only
+    margins = np.array([[found, count - found], [true, count - true]]) / count
+    return above_chance(1 - (found_only + true_only) / count, margins[0] @ margins[1])
 
 
 def micro_f1(pairs: Sequence[tuple[set[Any], set[Any]]]) -> Statistic:

@@ -22,6 +22,7 @@ class Example:
 
     `reference` is the row's target cell, and `label` is what the task has made of it. The two
     texts of a row share a `pair`. `unanswered` keeps the media of a row that needs a reply written.
+    `digests` tell the row in a later stage.
     """
 
     inputs: dict[str, Any]
@@ -35,6 +36,7 @@ class Example:
     label: Any = None
     pair: object = None
     unanswered: Any = None
+    digests: tuple[int, ...] = ()
 
 
 def alike(examples: Sequence[Example], tokens: int) -> Iterator[list[int]]:

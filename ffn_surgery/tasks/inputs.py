@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.data.columns import is_chat, text_of
-from ffn_surgery.data.documents import EMPTY
 from ffn_surgery.data.files import Row
+from ffn_surgery.data.left_out import EMPTY
 from ffn_surgery.data.media import Unusable, decode_audio, decode_image, is_media
 from ffn_surgery.errors import explained
 from ffn_surgery.tasks.examples import DECODER_IDS, Example

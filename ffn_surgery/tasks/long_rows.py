@@ -1,7 +1,7 @@
 """Short rows leave a model's later positions unseen, so some are run together into long ones."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import cycle, islice
 
@@ -9,6 +9,9 @@ import numpy as np
 
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.media import Unusable, decode_audio, is_media
+
+# Under this key, a joined row has the rows that it was made of.
+PARTS = "\0parts"
 
 _SPEEDS = 0.9, 1.0, 1.1
 _MOST_CLIPS = 60
@@ -21,15 +24,16 @@ def _joined_text(run: Sequence[Row], column: str) -> str | None:
 
 
 def long_texts(
-    rows: Sequence[Row], inputs: Sequence[str], target: str | None, rows_each: int
+    rows: Iterable[Row], inputs: Sequence[str], target: str | None, rows_each: int
 ) -> Iterator[Row]:
     usable = (row for row in rows if all(_joined_text([row], column) for column in inputs))
     while len(run := list(islice(usable, rows_each))) > 1:
-        yield {column: _joined_text(run, column) for column in filter(None, (*inputs, target))}
+        columns = filter(None, (*inputs, target))
+        yield {column: _joined_text(run, column) for column in columns} | {PARTS: run}
 
 
 def long_clips(
-    rows: Sequence[Row], column: str, target: str | None, rate: int, seconds: float, seed: int
+    rows: Iterable[Row], column: str, target: str | None, rate: int, seconds: float, seed: int
 ) -> Iterator[Row]:
     """Clips end to end for up to `seconds`. They come round again at other places and speeds."""
     rng, endless = random.Random(seed), cycle(rows)
@@ -48,4 +52,4 @@ def long_clips(
         if len(run) < 2:
             return
         joined = {"array": np.concatenate(clips), "sampling_rate": round(rate * speed)}
-        yield {column: joined} | ({target: _joined_text(run, target)} if target else {})
+        yield {column: joined, PARTS: run} | ({target: _joined_text(run, target)} if target else {})

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ffn_surgery.data.documents import EMPTY
 from ffn_surgery.data.files import Row
+from ffn_surgery.data.left_out import EMPTY
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.tasks.batch import Batch

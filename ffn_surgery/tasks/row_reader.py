@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ffn_surgery.data.files import Row
+from ffn_surgery.data.history import Digests, UsedRows
+from ffn_surgery.data.left_out import HELD_OUT_EARLIER, REPEAT, LeftOut, skipped
 from ffn_surgery.data.sample import CHARACTERS_AT_ONCE, CHARACTERS_PER_TOKEN
 from ffn_surgery.data.selection import Drawn, select_rows
 from ffn_surgery.data.sources import DataTable, open_table, public_name
@@ -20,6 +22,7 @@ from ffn_surgery.tasks import inputs
 from ffn_surgery.tasks.batch import Batch, Corpus, Demand
 from ffn_surgery.tasks.drawing import CANNOT_ENCODE, Drawing
 from ffn_surgery.tasks.examples import Example, batches, shelved
+from ffn_surgery.tasks.labels import LabelColumn
 from ffn_surgery.tasks.layout import find_layout
 from ffn_surgery.tasks.long_rows import long_clips, long_texts
 from ffn_surgery.tasks.samples import Sample, row_samples, unnamed
@@ -30,10 +33,16 @@ if TYPE_CHECKING:
     from ffn_surgery.tasks.row_task import RowTask
 
 _BAD_LABEL = "their label is not one of the model's"
+# A recovery skips these many stray labels. With more, the column has been misread.
+_STRAY_SHARE = 0.01
 
 
 def _tokens(examples: Iterable[Example]) -> int:
     return sum(example.tokens for example in examples)
+
+
+def _digests(examples: Iterable[Example]) -> Digests:
+    return Digests(digest for example in examples for digest in example.digests)
 
 
 class RowReader:
@@ -42,6 +51,7 @@ class RowReader:
     def __init__(self, task: RowTask, demand: Demand) -> None:
         self.task, self.demand, self.options = task, demand, task.options
         self.probe, self.shelf = task.subject.probe, demand.scratch.shelf()
+        self._left_out, self._labels = LeftOut(), LabelColumn()
         self.layout = layout = demand.readers.first(
             lambda: find_layout(
                 self._table.columns, self.probe, self.options, task.target_names, task.text_columns
@@ -52,25 +62,27 @@ class RowReader:
         self.samples: list[Sample] = []
         if demand.samples is not None:
             self.samples = row_samples(demand.samples, task.for_samples(layout), task.encode_sample)
-        deal, self.drawing = demand.deal(self.options.tokens), Drawing(self._encoded)
+        deal, files = demand.deal(self.options.tokens), None if demand.is_test else set[Any]()
+        self.drawing = Drawing(self._encoded, layout.inputs, self._left_out.rows, files=files)
         least = demand.readers.first(self._least_tokens)
         self.deck = select_rows(
             self._rows(), layout.inputs, layout.target, self.options, deal, least
         )
-        self.held_out = self.drawing.take(self.deck.reserve, demand.held_out_tokens)
-        self._reserved = frozenset(self.drawing.used)
+        self.drawing.skipped[REPEAT] += self.deck.repeats
+        self.held_out = self._hold_out()
+        self._reserved, self._held_out_files = frozenset(self.drawing.used), frozenset(files or ())
         if demand.round_tokens:
             pool, self.train = self._dealt(self.drawing, 0, deal.tokens)
         else:
             pool = self._in_order_of_use(self.deck.items(0, self.deck.first_stretch))
-            self.train = self.drawing.take(pool, deal.tokens)
+            self.train = self.drawing.take(pool, deal.tokens, self._objection)
         self.taken, total = len(pool), _tokens(self.train)
         if total < deal.tokens and not demand.is_test:
             log(f"The data gives {total:,} of the {self.options.tokens:,} tokens asked for.")
         if not demand.is_test and total >= demand.least_tokens:
             self.train = self._with_long_rows(self.train, pool, deal.tokens)
         self._require_enough()
-        self.train, self.held_out = self._with_labels(self.train), self._with_labels(self.held_out)
+        self._attach_labels()
         if demand.is_test and (used := len(self.drawing.used)) < (
             seen := self.deck.first_read.items
         ):
@@ -86,26 +98,63 @@ class RowReader:
         cure = "Lower --max-length, and check that the data and the processor suit the model."
         with explained("The model fails on the longest input", cure), torch.no_grad():
             self.task.predict(model, longest)
+        measured = self.train if self.demand.is_test else self.held_out
+        fitted = sum(self.demand.history.fitted_row(example.digests) for example in measured)
+        rows = UsedRows(_digests(self.train), _digests(self.held_out))
         self.train = self.held_out = []
-        counts = self.drawing.skipped, self.drawing.truncated
-        later = partial(self._later, model, team)
         return Corpus(
-            train, held_out, self._source, *counts, self.deck, self.taken, later, self.samples
+            train,
+            held_out,
+            self._source,
+            self.drawing.skipped,
+            self.drawing.truncated,
+            self.deck,
+            self.taken,
+            partial(self._later, model, team),
+            self.samples,
+            self._left_out.files,
+            str(self.deck.first_read),
+            rows,
+            fitted / len(measured),
         )
 
+    def _hold_out(self) -> list[Example]:
+        """Rows that no stage was fitted on, if there are any."""
+        demand, drawing, reserve = self.demand, self.drawing, self.deck.reserve
+        fingerprint = str(self.deck.first_read)
+        measured, earlier = demand.history.held_out_tokens(fingerprint, demand.held_out_tokens)
+        if demand.history.knows_rows_of(fingerprint):
+            measured, earlier = demand.held_out_tokens, 0
+        unfitted: Iterable[Drawn] = reserve
+        if demand.history.stages:
+            unfitted = (d for d in reserve if not demand.history.fitted_row(drawing.digests(d.row)))
+        held_out = drawing.take(unfitted, measured) or drawing.take(reserve, measured)
+        if not demand.is_test:
+            spare = drawing.take(reserve, earlier - _tokens(held_out))
+            drawing.skipped[HELD_OUT_EARLIER] += len({example.digests for example in spare})
+        demand.note_held_out(fingerprint, _tokens(held_out))
+        return held_out
+
+    def _objection(self, digests: Sequence[int]) -> str | None:
+        trains = not self.demand.is_test
+        return HELD_OUT_EARLIER if trains and self.demand.history.held_out(digests) else None
+
     def _later(self, model: Any, team: Team, round_: int, start: int, tokens: int) -> Corpus:
-        drawing = Drawing(self._encoded, used=set(self._reserved))
+        used, files = set(self._reserved), set(self._held_out_files)
+        drawing = Drawing(self._encoded, self.layout.inputs, used=used, files=files)
         pool, train = self._dealt(drawing, start, tokens)
         train = train and self._with_long_rows(train, pool, tokens)
         if self._wants_labels:
             train = [each for example in train for each in self._if_labelled(example, drawing)]
         counts = drawing.skipped, drawing.truncated
         made = self._batches(train, model, team)
-        return Corpus(made, [], self._source, *counts, taken=start + len(pool))
+        return Corpus(
+            made, [], self._source, *counts, taken=start + len(pool), rows=UsedRows(_digests(train))
+        )
 
     @cached_property
     def _table(self) -> DataTable:
-        return open_table(self.options, media=bool(self.task.media))
+        return open_table(self.options, bool(self.task.media), self._left_out)
 
     @property
     def _source(self) -> str:
@@ -122,8 +171,11 @@ class RowReader:
 
     def _rows(self) -> Iterator[Row]:
         needed = () if self.layout.media else self.layout.texts
+        reads_labels = self._wants_labels and self.task.has_classes
         kept = max(CHARACTERS_AT_ONCE, CHARACTERS_PER_TOKEN * (self.options.max_length or 0))
         for row in self.drawing.without_blanks(self._table.rows, needed):
+            if reads_labels:
+                self._labels.add(row.get(self.layout.target or ""))
             # A tokenizer may truncate at either end.
             yield row | {
                 name: cell[:kept] + cell[-kept:]
@@ -163,7 +215,7 @@ class RowReader:
                 pool.append(drawn)
                 yield drawn
 
-        return pool, drawing.take(noted(), tokens)
+        return pool, drawing.take(noted(), tokens, self._objection)
 
     def _in_order_of_use(self, pool: list[Drawn]) -> list[Drawn]:
         def ids(texts: list[str]) -> list[list[int]]:
@@ -184,7 +236,8 @@ class RowReader:
         task, total = self.task, _tokens(train)
         reserved = {identity for identity, _ in self.deck.reserve}
         rows = [row for identity, row in pool if identity not in reserved]
-        long = self.drawing.make_up(self._long_rows(rows[::-1], train), task.long_share * total)
+        joined = self._long_rows(filter(self._may_join, rows[::-1]), train)
+        long = self.drawing.make_up(joined, task.long_share * total)
         if self._varies:
             twos = long_texts(rows[: len(train)][::-1], self.layout.texts, None, 2)
             long += self.drawing.make_up(twos, task.twos_share * total)
@@ -194,9 +247,13 @@ class RowReader:
             total -= train.pop().tokens
         return train + long
 
-    def _long_rows(self, rows: list[Row], train: list[Example]) -> Iterable[Row]:
+    def _may_join(self, row: Row) -> bool:
+        digests = self.drawing.digests(row)
+        return digests not in self._held_out_files and not self._objection(digests)
+
+    def _long_rows(self, rows: Iterable[Row], train: list[Example]) -> Iterable[Row]:
         layout, target = self.layout, self._fed_target
-        if rows and layout.inputs == [layout.media.get("audio")]:
+        if layout.inputs == [layout.media.get("audio")]:
             rate, seconds = inputs.clip_limits(self.task.subject)
             return long_clips(rows, layout.media["audio"], target, rate, seconds, self.options.seed)
         if layout.media or layout.tensors:
@@ -218,15 +275,12 @@ class RowReader:
 
     def _require_enough(self) -> None:
         demand, total = self.demand, _tokens(self.train)
-        skipped = "".join(
-            f" {n:,} rows were skipped because {why}." for why, n in self.drawing.skipped.items()
-        )
+        reasons = "".join(f" {line}." for line in skipped("Rows", self._left_out.rows))
         if total < demand.least_tokens or not (self.held_out or demand.is_test):
             raise SurgeryError(
-                demand.shortfall(total) + skipped, "Give more rows that the model can read."
+                demand.shortfall(total) + reasons, "Give more rows that the model can read."
             )
-        if skipped:
-            log(skipped.strip())
+        self._left_out.show_rows()
 
     @property
     def _wants_labels(self) -> bool:
@@ -240,15 +294,20 @@ class RowReader:
         is_blank = example.reference is None or not str(example.reference).strip()
         return example if is_blank else replace(example, label=self.task.label(example))
 
-    def _with_labels(self, examples: list[Example]) -> list[Example]:
+    def _attach_labels(self) -> None:
         """All the labels or none: a score on those that happened to fit would mislead."""
+        if not self._wants_labels:
+            return
         try:
-            return [*map(self._labelled, examples)] if self._wants_labels else examples
+            if self.task.has_classes:
+                column = self.demand.readers.first(lambda: self._labels)
+                self.task.choose_reading(column, 0 if self.demand.is_test else _STRAY_SHARE)
+            parts = self.train, self.held_out
+            self.train, self.held_out = ([*map(self._labelled, part)] for part in parts)
         except SurgeryError as error:
-            if self.options.target_column or self.demand.labelled:
+            if self.options.target_column or self.options.labels_are or self.demand.labelled:
                 raise
             log(f"Column `{self.layout.target}` is not used as labels. {error.cause} {error.cure}")
-            return examples
 
     def _if_labelled(self, example: Example, drawing: Drawing) -> list[Example]:
         """Once a run is under way, mending a stray label would cost its checkpoints."""

@@ -11,6 +11,7 @@ from ffn_surgery.errors import SurgeryError
 from ffn_surgery.tasks import inputs
 from ffn_surgery.tasks.batch import Demand
 from ffn_surgery.tasks.examples import Example
+from ffn_surgery.tasks.labels import LabelColumn, Reading, read_classes
 from ffn_surgery.tasks.layout import Layout, data_needed, media_kinds
 from ffn_surgery.tasks.row_reader import RowReader
 from ffn_surgery.tasks.task import Prepare, Task
@@ -33,6 +34,9 @@ class RowTask(Task):
     hides_input: ClassVar[bool] = False
     # Whether it quotes the tokens that the model was fed.
     repeats_input: ClassVar[bool] = False
+    # Whether its labels are classes. Then `reading` is chosen before any label is asked for.
+    has_classes: ClassVar[bool] = False
+    reading: Reading
 
     @cached_property
     def media(self) -> list[str]:
@@ -98,6 +102,10 @@ class RowTask(Task):
 
     def prefix(self) -> str:
         return self.options.prefix
+
+    def choose_reading(self, column: LabelColumn, stray_share: float) -> None:
+        given = self.options.labels_are
+        self.reading = read_classes(column, self.config.id2label, given, stray_share)
 
     def label(self, example: Example) -> Any:
         """What `score` needs, from a reference that is not blank. None if it needs none."""

@@ -46,7 +46,7 @@ class Statistic:
         )
 
 
-Statistics = dict[str, Statistic]
+type Statistics = dict[str, Statistic]
 
 
 def table(rows: Any) -> np.ndarray:
@@ -64,6 +64,22 @@ def total(values: Any) -> Statistic:
 def ratio(pairs: Any) -> Statistic:
     """The sum of each pair's first over the sum of its second."""
     return Statistic(table(pairs), lambda rows: rows[:, 0].sum() / rows[:, 1].sum())
+
+
+def kappa(pairs: Any) -> Statistic:
+    """Cohen's, of (answer, label) pairs: 0 for answers that ignore the input, and 1 at best."""
+
+    def reduce(rows: np.ndarray) -> float:
+        answers, labels = rows.astype(int).T
+        shares = [np.bincount(each, minlength=classes) / len(rows) for each in (answers, labels)]
+        return above_chance((answers == labels).mean(), shares[0] @ shares[1])
+
+    classes = 1 + int(np.max(pairs))
+    return Statistic(table(pairs), reduce)
+
+
+def above_chance(accuracy: float, chance: float) -> float:
+    return 1.0 if accuracy == 1 else (accuracy - chance) / (1 - chance)
 
 
 def spearman(first: Sequence[float], second: Sequence[float]) -> Statistic:

@@ -1,5 +1,6 @@
 """Token classification: a class for each position, such as a named entity's tag."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,26 +8,27 @@ from typing import Any
 import torch
 
 from ffn_surgery.data.columns import Columns
-from ffn_surgery.data.documents import EMPTY
 from ffn_surgery.data.files import Row
+from ffn_surgery.data.left_out import EMPTY
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.tasks.batch import NO_TARGET, Batch
 from ffn_surgery.tasks.classification import micro_f1
 from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.inputs import example_of, text_inputs
-from ffn_surgery.tasks.labels import class_index
 from ffn_surgery.tasks.layout import Layout
 from ffn_surgery.tasks.losses import Labels, class_labels
 from ffn_surgery.tasks.row_task import RowTask
-from ffn_surgery.tasks.statistics import Statistics, ratio
+from ffn_surgery.tasks.statistics import Statistics, kappa, ratio
 from ffn_surgery.tasks.task import PositionClasses, labelled
+
+_PRINTED_LIST = re.compile(r"""\[['"].*['"]\]$""", re.DOTALL)
 
 
 class Tagging(RowTask, PositionClasses):
     name = "token classification"
     target_names = "ner_tags", "tags", "labels", "label"
-    repeats_input = True
+    repeats_input = has_classes = True
 
     def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
         words = None if self.options.text_column else columns.find("tokens", "words")
@@ -34,6 +36,11 @@ class Tagging(RowTask, PositionClasses):
 
     def encode(self, row: Row, layout: Layout) -> list[Example]:
         words = row.get(layout.texts[0]) if layout.texts else None
+        if isinstance(words, str) and _PRINTED_LIST.match(words):
+            raise SurgeryError(
+                f"Column `{layout.texts[0]}` holds lists of words that were saved as text.",
+                "Save the rows as JSON Lines or Parquet, which keep a list as a list.",
+            )
         if not isinstance(words, list):
             (example,) = super().encode(row, layout)
         elif not words:
@@ -76,9 +83,7 @@ class Tagging(RowTask, PositionClasses):
                 "Give lists of words and of tags, of one length.",
             )
         starts = {word: at for at, word in reversed(list(enumerate(example.encoding.word_ids())))}
-        classes = (
-            (starts.get(word), class_index(tag, self.config)) for word, tag in enumerate(tags)
-        )
+        classes = ((starts.get(word), self.reading.index(tag)) for word, tag in enumerate(tags))
         return [pair for pair in classes if None not in pair]
 
     def labels(self, batch: Batch) -> Labels | None:
@@ -94,14 +99,15 @@ class Tagging(RowTask, PositionClasses):
         from seqeval.metrics.sequence_labeling import get_entities
 
         names = self.config.id2label
+        tagged = labelled(answers, labels)
+        if not (words := [(answer[at], index) for answer, label in tagged for at, index in label]):
+            return {}
         rows = [
             ([names[answer[at]] for at, _ in label], [names[index] for _, index in label])
-            for answer, label in labelled(answers, labels)
+            for answer, label in tagged
         ]
-        if not rows:
-            return {}
         right = [(sum(map(str.__eq__, found, true)), len(true)) for found, true in rows]
-        found = {"accuracy": ratio(right)}
+        found = {"accuracy": ratio(right), "kappa": kappa(words)}
         if any(name.startswith(("B-", "I-")) for name in names.values()):
             found["f1"] = micro_f1([({*get_entities(a)}, {*get_entities(b)}) for a, b in rows])
         return found

@@ -20,7 +20,7 @@ from ffn_surgery.tasks.statistics import Statistic, Statistics, ratio
 from ffn_surgery.team import Team
 
 # What is left to do once the original is loaded, such as writing text with it.
-Prepare = Callable[[Any, Team], Corpus]
+type Prepare = Callable[[Any, Team], Corpus]
 
 _DEFAULT_MAX_LENGTH = 2048
 _LENGTH_KEYS = "max_position_embeddings", "max_seq_len", "max_target_positions"

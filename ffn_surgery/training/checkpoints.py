@@ -1,7 +1,6 @@
 """Checkpoints of a recovery. Each appears in one rename, and only when all of it is on disk."""
 
 import re
-import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -12,12 +11,22 @@ from torch import Tensor
 
 from ffn_surgery.checkpoint.output import CHECKPOINTS
 from ffn_surgery.errors import explained, read_versioned
+from ffn_surgery.ownership import json_with, remove_ours, require_ours, tensors_named
 from ffn_surgery.team import Team
 from ffn_surgery.training.shards import read_parts, sync, write_part
 from ffn_surgery.training.state import FORMAT_VERSION, State
 
 _STATE, _UNFINISHED, _DISCARDED = "state.json", "unfinished", "discarded"
 _DAMAGED = "Delete that folder, and the checkpoint before it will be used."
+_IS_STATE, _IS_PART = json_with("run_id", "recipe"), tensors_named(r"part-\d{5}\.safetensors")
+
+
+def _is_our_file(path: Path) -> bool:
+    return _IS_STATE(path) if path.name == _STATE else _IS_PART(path)
+
+
+def _is_all_ours(folder: Path) -> bool:
+    return folder.is_dir() and not folder.is_symlink() and all(map(_is_our_file, folder.iterdir()))
 
 
 def named(kind: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -45,6 +54,11 @@ class Checkpoint:
         found = _finished(path) or _finished(path / CHECKPOINTS)
         return cls.open(found[max(found)]) if found else None
 
+    @property
+    def work(self) -> Path:
+        """Its run's OUT.work, unless it has been moved."""
+        return self.folder.absolute().parent.parent
+
     def read_into(self, tensors: Mapping[str, Tensor]) -> None:
         fault, cure = "is damaged", _DAMAGED
         if (release := self.state.stage.versions["transformers"]) != transformers.__version__:
@@ -55,8 +69,17 @@ class Checkpoint:
 
 
 def _finished(folder: Path) -> dict[int, Path]:
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in folder.glob("step-*"))
     return {int(match[1]): folder / match[0] for match in matches if match}
+
+
+def require_own_checkpoints(folder: Path) -> None:
+    """Another's may lie beside ours, but not under a name that we need."""
+    require_ours(folder, Path.is_dir)
+    for name in (_UNFINISHED, _DISCARDED):
+        require_ours(folder / name, _is_all_ours)
+    for path in _finished(folder).values():
+        require_ours(path, lambda step: _IS_STATE(step / _STATE))
 
 
 @dataclass(frozen=True)
@@ -71,10 +94,14 @@ class Checkpoints:
         return self.folder / f"step-{step:08}"
 
     def latest(self) -> Checkpoint | None:
-        return self.team.first(lambda: Checkpoint.at(self.folder))
+        def look() -> Checkpoint | None:
+            found = _finished(self.folder)
+            return Checkpoint.open(found[max(found)]) if found else None
+
+        return self.team.first(look)
 
     def stored_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.glob("*/*"))
+        return sum(path.stat().st_size for path in filter(_is_our_file, self.folder.glob("*/*")))
 
     def save(self, state: State, tensors: Mapping[str, Tensor]) -> None:
         """A step that is saved already is left as it is."""
@@ -84,7 +111,7 @@ class Checkpoints:
         part = f"part-{team.rank:05}.safetensors"
 
         def begin() -> None:
-            shutil.rmtree(staging, ignore_errors=True)
+            self._clear(staging)
             with self._writing():
                 staging.mkdir(parents=True)
 
@@ -110,19 +137,30 @@ class Checkpoints:
             team.first(lambda: commit(parts))
         finally:
             if team.leads:
-                shutil.rmtree(staging, ignore_errors=True)
+                self._clear(staging)
                 with suppress(OSError):
                     self.folder.rmdir()
 
     def discard_all(self) -> None:
         for step in sorted(_finished(self.folder)):
             self._discard(self.path(step))
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for name in (_UNFINISHED, _DISCARDED):
+            self._clear(self.folder / name)
+        with suppress(OSError):
+            self.folder.rmdir()
 
     def _discard(self, path: Path) -> None:
-        """Renamed first, so that no half of a checkpoint is ever left under its name."""
-        shutil.rmtree(self.folder / _DISCARDED, ignore_errors=True)
-        shutil.rmtree(path.rename(self.folder / _DISCARDED), ignore_errors=True)
+        """Renamed first, so that no half of a checkpoint is ever left under its name.
+
+        One in which somebody has put a file of their own stays whole.
+        """
+        self._clear(discarded := self.folder / _DISCARDED)
+        if _is_all_ours(path) and not discarded.exists():
+            self._clear(path.rename(discarded))
+
+    def _clear(self, folder: Path) -> None:
+        if _is_all_ours(folder):
+            remove_ours(folder, _is_our_file)
 
     def _writing(self) -> AbstractContextManager[None]:
         return explained(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from ffn_surgery.data.deck import Fingerprint
+from ffn_surgery.data.history import UsedRows
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.surgery.site import Record
 from ffn_surgery.tasks.batch import Batch, Corpus, count_tokens
@@ -75,13 +76,17 @@ class Feed:
             "truncated_rows": truncated + self._first.truncated_rows,
         }
 
-    def steps(self, batches_each: int) -> Iterator[Step]:
-        batches = self._batches()
+    def steps(
+        self, batches_each: int, note: Callable[[UsedRows], None] = lambda rows: None
+    ) -> Iterator[Step]:
+        """`note` is told each round's rows before any of them is trained on."""
+        batches = self._batches(note)
         while group := list(islice(batches, batches_each)):
             yield Step([batch for batch, _ in group], group[-1][1], self._cursor)
 
-    def _batches(self) -> Iterator[tuple[Batch, float]]:
+    def _batches(self, note: Callable[[UsedRows], None]) -> Iterator[tuple[Batch, float]]:
         while True:
+            note(self._round.rows)
             train, begun_at, used = self._round.train, self._cursor.begun_at, self._cursor.batches
             left = [*accumulate((batch.tokens for batch in reversed(train)), initial=0)][::-1]
             for index in range(used, len(train)):

@@ -49,7 +49,7 @@ def on_cpu(
 def finish(recovery: Recovery, state: State, samples: Sequence[Sample]) -> Report:
     """Write the best checkpoint as OUT."""
     report, output, loader = recovery.converted.report, recovery.output, recovery.student
-    original, dtype = recovery.original, loader.source.dtype
+    original = recovery.original
 
     if not report.origin.card:
         # Earlier releases did not record it.
@@ -63,10 +63,10 @@ def finish(recovery: Recovery, state: State, samples: Sequence[Sample]) -> Repor
     originals = original_outputs() if samples else []
     best = Checkpoint.open(recovery.checkpoints.path(state.best_step))
     with on_cpu(loader, best, report.plan, output) as (model, scratch):
-        round_to(model, dtype)
+        round_to(model, dtypes := loader.dtypes(model))
         shown = side_by_side(samples, originals, outputs(recovery.task, model, samples))
         report = report.followed_by(state.but({"after": state.best, "samples": shown}).stage)
-        save(model, loader, report, dtype, output, scratch=scratch)
+        report = save(model, loader, report, dtypes, output, scratch=scratch)
     output.publish(original.source.folder)
     recovery.checkpoints.discard_all()
     return report

@@ -7,14 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.ownership import require_ours
 from ffn_surgery.training.launch import Cluster
 from ffn_surgery.training.state import State
 
 NAME = "metrics.jsonl"
 _FORMAT_VERSION = 1
+_OPENING = b'{"format_version": %d, "event": "' % _FORMAT_VERSION
 
 # Takes an event's name, the step and its values, and returns the length of the file.
-Note = Callable[[str, int, Mapping[str, Any]], int]
+type Note = Callable[[str, int, Mapping[str, Any]], int]
+
+
+def require_own_log(work: Path) -> None:
+    def is_ours(path: Path) -> bool:
+        if path.is_symlink() or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            # A kill may have cut the last line short.
+            return all(_OPENING.startswith(line[: len(_OPENING)].rstrip(b"\0\n")) for line in file)
+
+    require_ours(work / NAME, is_ours)
 
 
 def require_trackers(wanted: Sequence[str], cluster: Cluster) -> None:
@@ -32,6 +45,7 @@ def logbook(work: Path, state: State, cluster: Cluster) -> Iterator[Note]:
     with ExitStack() as stack:
 
         def start() -> None:
+            require_own_log(work)
             with path.open("ab") as file:
                 file.truncate(min(state.logged, file.tell()))
             settings = {name: str(value) for name, value in state.stage.options.items()}

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 import torch
 
 from ffn_surgery.config import RecoverOptions
+from ffn_surgery.data.history import UsedRows
 from ffn_surgery.errors import Stopped, SurgeryError
 from ffn_surgery.progress import log, progress
+from ffn_surgery.report import doubts
 from ffn_surgery.report.schema import CurvePoint, Metrics, Training
 from ffn_surgery.schedule import rate_factor
 from ffn_surgery.tasks.batch import Batch, count_tokens
@@ -33,6 +35,7 @@ class Loop:
     checkpoints: Checkpoints
     options: RecoverOptions
     note: Note
+    note_rows: Callable[[UsedRows], None]
     asked_to_stop: Callable[[], bool]
     clock: Callable[[], float]
     _saved_at: float = field(default_factory=time.monotonic)
@@ -45,10 +48,12 @@ class Loop:
         self._note("start", processes=self.trainer.team.size, **layout)
         if not self.state.stage.curve:
             self._evaluate()
+        for doubt in doubts.of_labels(self.state.stage.before):
+            log(doubt)
         evaluations = self.options.evaluations
         with progress("Recovering", 1, self.state.done, self._speed) as advance:
             started = time.monotonic()
-            for step in self.feed.steps(self.training.batches_per_step):
+            for step in self.feed.steps(self.training.batches_per_step, self.note_rows):
                 before = self.state.done
                 self._take(step, started)
                 if int(step.done * evaluations) > int(before * evaluations):

@@ -1,20 +1,22 @@
 """Set a recovery up, afresh or from a checkpoint, try what could fail late, and run it."""
 
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ffn_surgery.checkpoint.load import Loader
 from ffn_surgery.checkpoint.output import Output
 from ffn_surgery.checkpoint.record import Converted
+from ffn_surgery.checkpoint.row_records import RowRecords
 from ffn_surgery.config import RecoverOptions
+from ffn_surgery.data.history import History
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.precision import flushing_denormals
 from ffn_surgery.products import fast_products
 from ffn_surgery.progress import log
-from ffn_surgery.report.schema import Stage, Training, provenance
+from ffn_surgery.report.schema import Stage, Training, new_run_id, provenance
 from ffn_surgery.surgery.plan import least_tokens
 from ffn_surgery.tasks.batch import Corpus, Demand, count_tokens
 from ffn_surgery.tasks.samples import Sample
@@ -68,12 +70,18 @@ class Recovery:
             state = state.but({"processes": team.size}, start=self._start(trainer))
             offset = state.stage.seconds - self.started
 
+            records = RowRecords(self.output.work if team.leads else None)
+            records.copy_from(self.converted.row_records, self.converted.report)
+            note_rows = partial(records.write, state.stage.run_id)
+
             with (
                 logbook(self.output.work, state, cluster) as note,
                 watching_for_stop(self.output.work, team) as asked_to_stop,
             ):
                 parts = trainer, feed, corpus.held_out, training, state, self.checkpoints, options
-                loop = Loop(*parts, note, asked_to_stop, lambda: offset + time.monotonic())
+                loop = Loop(
+                    *parts, note, note_rows, asked_to_stop, lambda: offset + time.monotonic()
+                )
                 return loop.run(), corpus.samples
 
     def _load(self, resumed: Checkpoint | None) -> tuple[Trainer, Corpus, Feed]:
@@ -87,6 +95,7 @@ class Recovery:
             readers=cluster.team,
             spool=self.output.work,
             labelled=bool(options.label_weight),
+            history=cluster.team.first(lambda: self._history(resumed)),
         )
         prepare = self.task.read(demand)
 
@@ -109,8 +118,24 @@ class Recovery:
         corpus = with_original(lambda: prepare(teacher.model, writers))
         cursor = resumed.state.cursor if resumed else Cursor()
         feed = Feed(corpus, options.tokens, round_tokens, cursor, with_original)
-        dtype = self.student.source.dtype
-        return Trainer(student, teacher, self.task, corpus, dtype, options, cluster), corpus, feed
+        if resumed and resumed.state.rows_checksum not in (None, corpus.rows.checksum):
+            raise SurgeryError(
+                "The data is not what this run began with: a picture or a clip has changed, or the "
+                f"record of rows in the work folder of {resumed.state.start.converted}.",
+                SAME_OR_AFRESH,
+            )
+        dtypes = self.student.dtypes(student.model)
+        return Trainer(student, teacher, self.task, corpus, dtypes, options, cluster), corpus, feed
+
+    def _history(self, resumed: Checkpoint | None) -> History:
+        """A run that release 0.6.0 began knew of none, and keeps the rows that it chose."""
+        if resumed and resumed.state.stage.run_id is None:
+            return History()
+        # The converted model may have moved since the run copied its records.
+        report, own = self.converted.report, RowRecords(self.output.work)
+        if resumed and (history := own.history(report)).is_whole:
+            return history
+        return self.converted.row_records.history(report)
 
     def _start(self, trainer: Trainer) -> Start:
         converted, original = self.converted.loader.source, self.original.source.folder
@@ -123,11 +148,19 @@ class Recovery:
 
     def _first_state(self, trainer: Trainer, corpus: Corpus, feed: Feed) -> State:
         fields: dict[str, Any] = feed.account() | provenance(self.options)
+        # A control begins from the original.
+        changed = self.converted.report.is_of_other_weights(trainer.student.sha256)
         stage = Stage(
-            command="recover", seconds=0, held_out_tokens=count_tokens(corpus.held_out), **fields
+            command="recover",
+            run_id=(run_id := new_run_id()),
+            weights_changed=changed and not self.options.control,
+            seconds=0,
+            held_out_tokens=count_tokens(corpus.held_out),
+            **fields,
         )
         return State(
-            run_id=secrets.token_hex(6),
+            run_id=run_id,
+            rows_checksum=corpus.rows.checksum,
             recipe=recipe_of(self.options, self.cluster.precision),
             start=self._start(trainer),
             stage=stage,

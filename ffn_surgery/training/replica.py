@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,6 @@ from ffn_surgery.checkpoint.load import Loader, joint_sha256, weight_digest, wei
 from ffn_surgery.forward import tensors_in
 from ffn_surgery.training.launch import Cluster
 from ffn_surgery.training.layers import layers_of
-
-Result = TypeVar("Result")
 
 
 class _Root(nn.Module):
@@ -107,7 +105,7 @@ class Replica:
         return torch.autocast(self._cluster.device.type, torch.bfloat16, self._cluster.bfloat16)
 
     @torch.no_grad()
-    def use(self, work: Callable[[Any], Result]) -> Result:
+    def use[Result](self, work: Callable[[Any], Result]) -> Result:
         """`work(model)`, without gradients. Only sharded weights are not at hand in float32."""
         if not self._cluster.sharded:
             return work(self.model)
@@ -118,7 +116,9 @@ class Replica:
             self._root.reshard()
         return result
 
-    def backward(self, work: Callable[[Any], tuple[Tensor, Result]], is_last: bool) -> Result:
+    def backward[Result](
+        self, work: Callable[[Any], tuple[Tensor, Result]], is_last: bool
+    ) -> Result:
         """Add the gradient of the loss that `work(model)` returns first; return the rest."""
         waits = self._cluster.layout == "DDP" and not is_last
         with self._parallel.no_sync() if waits else nullcontext():

@@ -28,6 +28,7 @@ class State(Record):
     """`stage` is the report so far. Its `after` is empty unless this very step was measured.
 
     `logged` is the length of metrics.jsonl, and `parts` names the files of tensors.
+    `rows_checksum` is of what the held-out rows and those of the first round hold.
     """
 
     format_version: int = FORMAT_VERSION
@@ -41,6 +42,7 @@ class State(Record):
     best_step: int = 0
     best: Metrics
     logged: int = 0
+    rows_checksum: int | None = None
     parts: tuple[str, ...] = ()
 
     def but(self, stage: dict[str, Any] | None = None, **changes: Any) -> "State":

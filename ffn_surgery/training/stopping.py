@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ffn_surgery.team import Team
@@ -14,13 +14,31 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(
 
 @contextmanager
 def watching_for_stop(work: Path, team: Team) -> Iterator[Callable[[], bool]]:
-    """What it gives says whether this process has been asked. The file serves once."""
+    """What it gives says whether this process has been asked.
+
+    The file serves once. An empty one is removed. One that holds something is kept, so it counts
+    only if it was touched during this run.
+    """
     signalled, file = threading.Event(), work / STOP_FILE
+
+    def touched() -> int | None:
+        with suppress(OSError):
+            return file.stat().st_mtime_ns if file.is_file() else None
+        return None
+
+    def is_empty() -> bool:
+        return touched() is not None and not file.stat().st_size
+
+    def remove() -> None:
+        if is_empty():
+            file.unlink(missing_ok=True)
+
+    at_first = None if is_empty() else touched()
     with ExitStack() as stack:
         # Python lets no other thread handle signals.
         for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
             before = signal.signal(number, lambda *_: signalled.set())
             stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
         if team.leads:
-            stack.callback(file.unlink, missing_ok=True)
-        yield lambda: signalled.is_set() or (team.leads and file.exists())
+            stack.callback(remove)
+        yield lambda: signalled.is_set() or (team.leads and touched() not in (None, at_first))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ffn_surgery.config import RecoverOptions
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.precision import Dtypes
 from ffn_surgery.progress import log
 from ffn_surgery.report.schema import Metrics
 from ffn_surgery.tasks.batch import Batch, Corpus
@@ -27,7 +28,7 @@ from ffn_surgery.training.vocabulary import VocabularyLoss
 
 
 class Trainer:
-    """`dtype` is what the student will be saved in."""
+    """`dtypes` are what the student will be saved in."""
 
     def __init__(
         self,
@@ -35,12 +36,12 @@ class Trainer:
         teacher: Replica,
         task: Task,
         corpus: Corpus,
-        dtype: torch.dtype,
+        dtypes: Dtypes,
         options: RecoverOptions,
         cluster: Cluster,
     ) -> None:
         self.student, self.teacher, self.task = student, teacher, task
-        self.dtype, self.cluster, self.team = dtype, cluster, cluster.team
+        self.dtypes, self.cluster, self.team = dtypes, cluster, cluster.team
         self.optimizer = Optimizer(trained_weights(student.model), self.team)
         if options.hidden_weight and not 0 < len(student.layers) == len(teacher.layers):
             raise SurgeryError(
@@ -104,7 +105,7 @@ class Trainer:
         """The student as it would be saved: rounding can undo a small gain."""
         team = replace(self.team, in_step=self.cluster.sharded)
         how = self.objective.head, bool(self.objective.weights.labels)
-        with self._rounded() if self.dtype != torch.float32 else nullcontext():
+        with nullcontext() if self.dtypes.are_exact else self._rounded():
             return self.student.use(
                 lambda model: self.teacher.use(
                     lambda original: compare(self.task, model, original, batches, team, *how)
@@ -115,8 +116,8 @@ class Trainer:
     def _rounded(self) -> Iterator[None]:
         weights = [local(weight) for weight in self.optimizer.weights.values()]
         exact = [weight.to("cpu", copy=True) for weight in weights]
-        for weight in weights:
-            weight.copy_(weight.to(self.dtype))
+        for weight, whole in zip(weights, self.optimizer.weights.values(), strict=True):
+            weight.copy_(weight.to(self.dtypes.of(whole)))
         yield
         for weight, saved in zip(weights, exact, strict=True):
             weight.copy_(saved)
