@@ -4,6 +4,8 @@ set -euo pipefail
 out=${1:-distilgpt2-swiglu}
 [[ $out == /* ]] || out=$PWD/$out
 source "$(dirname "$0")/environment.sh"
+enter .venv "$oldest"
+install --editable .
 python -m ffn_surgery convert distilbert/distilgpt2 "$out" --config configs/quickstart.yaml
 TRANSFORMERS_VERBOSITY=error python - "$out" <<'PYTHON'
 import sys

@@ -2,6 +2,9 @@
 # Install what is needed, then run every check. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
+# onnxruntime has no build for a newer Python.
+enter ".venv-$oldest" "$oldest" "$oldest"
+install --editable ".[dev]"
 ruff check .
 ruff format --check .
 mypy
