@@ -1,5 +1,8 @@
 """Arguments in, tables out."""
 
+# From Python 3.15, --help and a bad option do without these.
+__lazy_modules__ = ["ffn_surgery.allocator", "ffn_surgery.progress"]
+
 import argparse
 import os
 import sys

@@ -134,9 +134,11 @@ def test_a_true_cell_of_several_lines_is_one_row(separator, cell, columns, class
     assert ffn_surgery.evaluate(model, data=path).examples == 61
 
 
-@pytest.mark.parametrize("opening", ["", "text\n", "Reviews\ntext\n"])
+@pytest.mark.parametrize("opening", ["", "text\n", "Reviews\ntext\n", "sep=,\nsentence\n"])
 def test_one_column_loses_no_row_and_gains_none(opening, classifier, tmp_path):
-    content = opening + "\n".join(tiny.sentences(9))
+    content = opening + "\n".join(
+        text.replace(" ", ", ", bool(opening)) for text in tiny.sentences(9)
+    )
     assert (
         ffn_surgery.evaluate(classifier[0], data=written(tmp_path / "a.csv", content)).examples == 9
     )

@@ -49,7 +49,7 @@ def case(classifier, tmp_path):
     "reading",
     [
         (MOODS, ["Negative", " NEUTRAL", "positive"]),
-        (MOODS, [0.0, "1", 2]),
+        (MOODS, [0.0, "1.000e+00", 2]),
         (UNNAMED, ["label_0", 1, "LABEL_2"]),
         (["1", "2", "3"], [0, 1, 2]),
         (["1", "2", "3"], [1, "02", 3.0]),

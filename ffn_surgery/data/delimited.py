@@ -1,6 +1,7 @@
 """CSV and TSV as spreadsheets and research tools write them."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ffn_surgery.data.columns import is_number, is_usual_name
-from ffn_surgery.data.lines import LONGEST_ROW, ROWS_TO_JUDGE_BY, lines
+from ffn_surgery.data.lines import LONGEST_ROW, ROWS_TO_JUDGE_BY, lines, table_lines
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.progress import log
 
@@ -52,6 +53,9 @@ def delimited_rows(path: Path, tabs_expected: bool) -> Iterator[dict[str, Any]]:
         names = ["text"]
         yield {"text": layout.header[0]}
     for line, cells in _rows(path, layout):
+        if len(names) == 1 and all(cell.startswith(" ") for cell in cells[1:]):
+            # A lone column needs no quotes around its sentences' commas.
+            cells = [layout.dialect.delimiter.join(cells)]
         if any(cells[len(names) :]):
             raise SurgeryError(
                 f"Line {line} of {path} has {len(cells)} cells, and the header has {len(names)}.",
@@ -127,10 +131,12 @@ def _swallowed(cells: list[str], delimiter: str, width: int) -> list[list[str]]:
 
 def _records(path: Path, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with the number of its last line."""
-    reader = csv.reader(lines(path), **dialect._asdict(), strict=True)
+    reader = csv.reader(table_lines(path), **dialect._asdict(), strict=True)
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            # Excel may name the separator on a line of its own.
+            is_hint = reader.line_num == 1 and re.fullmatch(r"sep=.?", "".join(cells))
+            if any(cell.strip() for cell in cells) and not is_hint:
                 yield reader.line_num, cells
     except csv.Error as error:
         raise SurgeryError(

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from ffn_surgery.data.columns import is_usual_name
-from ffn_surgery.data.lines import LONGEST_ROW, lines
+from ffn_surgery.data.lines import LONGEST_ROW, lines, table_lines
 from ffn_surgery.data.splits import split_named
 from ffn_surgery.errors import SurgeryError
 
@@ -20,7 +20,7 @@ _WRAPPERS = "data", "rows", "records", "examples", "items", "instances"
 
 
 def json_rows(path: Path) -> Iterator[dict[str, Any]]:
-    filled = ((number, line) for number, line in enumerate(lines(path), 1) if line.strip())
+    filled = ((number, line) for number, line in enumerate(table_lines(path), 1) if line.strip())
     if not (head := list(islice(filled, 2))):
         return
     opening, values = head[0][1].strip(), _of_document(path)

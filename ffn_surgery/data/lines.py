@@ -39,13 +39,17 @@ def lines(path: Path) -> Iterator[str]:
                         f"{path} has a line of over {LONGEST_ROW:,} characters.",
                         "Put each document or row on a line of its own.",
                     )
-                # Files that were joined have a byte-order mark at each seam.
-                yield line.removeprefix("\ufeff")
+                yield line
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end]
         raise SurgeryError(
             f"{path} is not {encoding} throughout: see {near!r}.", _SAVE_AS_UTF8
         ) from None
+
+
+def table_lines(path: Path) -> Iterator[str]:
+    """Tables that were joined have a byte-order mark at each seam."""
+    return (line.removeprefix("\ufeff") for line in lines(path))
 
 
 def _open(path: Path, mode: str, **settings: Any) -> IO[Any]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from ffn_surgery.errors import SurgeryError
@@ -37,10 +38,13 @@ def _text(value: Any) -> str:
     return str(int(value) if isinstance(value, int) else value).strip()
 
 
+@lru_cache(maxsize=4096)
 def _plain(text: str) -> str:
     """Without letter case, and with 1.0 and 01 as 1."""
-    whole = re.fullmatch(r"([-+]?\d{1,18})([.,]0)?", text)
-    return str(int(whole[1])) if whole else text.lower()
+    with suppress(SurgeryError):
+        if (value := number(text)) is not None and value.is_integer():
+            return str(int(value))
+    return text.lower()
 
 
 @dataclass
