@@ -45,6 +45,17 @@ def converted(original, data):
     return out
 
 
+@pytest.fixture(scope="session")
+def converted_vit(tmp_path_factory):
+    # Not at the top: a GPU machine may lack the audio libraries that it needs.
+    import kinds
+
+    folder = tmp_path_factory.mktemp("vit")
+    source, options = kinds.checkpoint("photos", folder)
+    ffn_surgery.convert(source, folder / "out", **options, **tiny.BRIEF)
+    return folder / "out"
+
+
 @pytest.fixture
 def hub(monkeypatch):
     with serving(monkeypatch) as server:

@@ -24,6 +24,13 @@ def test_help_does_not_import_torch():
     assert "torch" not in done.stderr
 
 
+def test_text_files_need_no_datasets_library(original, data, out):
+    hidden = "import sys; sys.modules['datasets'] = None; from ffn_surgery.cli import main; "
+    arguments = "convert", original, out, "--data", data, *tiny.QUICK_FLAGS, "--json"
+    done = python("-c", hidden + "sys.exit(main())", *arguments)
+    assert "datasets" not in json.loads(done.stdout)["stages"][0]["versions"]
+
+
 def test_bad_input_exits_with_a_message_and_no_traceback(tmp_path, out):
     done = python("-m", "ffn_surgery", "convert", tmp_path / "nowhere", out, check=False)
     assert done.returncode == 1

@@ -174,6 +174,24 @@ def test_text_with_tabs_can_still_be_text(classifier, original, tmp_path):
     assert ffn_surgery.evaluate(original, data=data).tokens == len(tiny.tokenizer().encode(whole))
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["\tA poem", *(f"\t{text}" for text in tiny.sentences(20))],
+        ["1 0 2", "3 1 0", "0 0 7", "4 4 4", ""] * 9,
+        [
+            f"{name}\t{text}"
+            for name, text in zip(["Al", "Bo"] * 5, ["Hi", *tiny.sentences(9)], strict=True)
+        ],
+    ],
+    ids=["indented", "matrices", "dialogue"],
+)
+def test_prose_is_not_taken_for_a_table(lines, original, tmp_path):
+    data = written(tmp_path / "a.txt", "\n".join(lines) + "\n")
+    whole = "\n\n".join(line and line + "\n" for line in lines)
+    assert ffn_surgery.evaluate(original, data=data).tokens == len(tiny.tokenizer().encode(whole))
+
+
 def test_a_column_of_splits_divides_a_table(classifier, tmp_path):
     model, rows, _ = classifier
     rows = [row | {"Split": "train" if at < 45 else "Test"} for at, row in enumerate(rows)]

@@ -5,7 +5,6 @@ import json
 import shutil
 
 import answers
-import kinds
 import pytest
 import tiny
 import torch
@@ -29,14 +28,6 @@ def berts(data, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def vit(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vit")
-    source, options = kinds.checkpoint("photos", folder)
-    ffn_surgery.convert(source, folder / "out", **options, **BRIEF)
-    return folder / "out"
-
-
 @pytest.mark.parametrize("order", [[1, 2], [0], [2, 1, 0], [0, 1, 1, 0, 2]], ids=str)
 @pytest.mark.parametrize("name", ["whole", "part"])
 def test_layers_may_be_dropped_repeated_or_moved(name, order, berts, tmp_path, out):
@@ -53,9 +44,9 @@ def test_layers_may_be_dropped_repeated_or_moved(name, order, berts, tmp_path, o
     assert tf.AutoModel.from_pretrained(saved, **TRUST)(**IDS)[0].equal(model.bert(**IDS)[0])
 
 
-def test_layers_may_be_repeated_in_the_files(vit, tmp_path):
-    folder = shutil.copytree(vit, tmp_path / "deeper")
-    weights = load_file(vit / "model.safetensors")
+def test_layers_may_be_repeated_in_the_files(converted_vit, tmp_path):
+    folder = shutil.copytree(converted_vit, tmp_path / "deeper")
+    weights = load_file(converted_vit / "model.safetensors")
     again = {key.replace(".0.", ".2."): t.clone() for key, t in weights.items() if ".0." in key}
     save_file(weights | again, folder / "model.safetensors")
     edit_json(folder / "config.json", num_hidden_layers=3)
@@ -87,7 +78,9 @@ assert "ffn_surgery" not in sys.modules
 
 
 @pytest.mark.parametrize("kind", ["text", "vision"])
-def test_a_composed_encoder_decoder_loads_in_a_new_process(kind, berts, vit, converted, out):
+def test_a_composed_encoder_decoder_loads_in_a_new_process(
+    kind, berts, converted_vit, converted, out
+):
     trust = {"encoder_trust_remote_code": True, "decoder_trust_remote_code": True}
     inputs = {"decoder_input_ids": IDS["input_ids"].clone()}
     if kind == "text":
@@ -99,7 +92,7 @@ def test_a_composed_encoder_decoder_loads_in_a_new_process(kind, berts, vit, con
         model = tf.EncoderDecoderModel.from_encoder_decoder_pretrained(*map(str, parts), **trust)
     else:
         auto, inputs["pixel_values"] = "AutoModelForImageTextToText", torch.randn(2, 3, 64, 64)
-        encoder = tf.AutoModel.from_pretrained(vit, **TRUST)
+        encoder = tf.AutoModel.from_pretrained(converted_vit, **TRUST)
         decoder = tiny.load(converted, add_cross_attention=True)
         model = tf.VisionEncoderDecoderModel(encoder=encoder, decoder=decoder)
     copy.deepcopy(model.eval()).save_pretrained(out)
@@ -107,15 +100,15 @@ def test_a_composed_encoder_decoder_loads_in_a_new_process(kind, berts, vit, con
     python("-c", RELOAD, out, auto, cwd=out.parent)
 
 
-def test_format_3_is_exported_with_format_4s_names(vit, tmp_path, out):
-    old = shutil.copytree(vit, tmp_path / "old")
-    model = tf.AutoModelForImageClassification.from_pretrained(vit, **TRUST)
+def test_format_3_is_exported_with_format_4s_names(converted_vit, tmp_path, out):
+    old = shutil.copytree(converted_vit, tmp_path / "old")
+    model = tf.AutoModelForImageClassification.from_pretrained(converted_vit, **TRUST)
     save_file(model.state_dict(), old / "model.safetensors")
-    ours = json.loads((vit / "config.json").read_text())["swiglu"]
+    ours = json.loads((converted_vit / "config.json").read_text())["swiglu"]
     blocks = [{key: spec[key] for key in spec if key != "stored_as"} for spec in ours["blocks"]]
     edit_json(old / "config.json", swiglu={"format_version": 3, "own_code": {}, "blocks": blocks})
     ffn_surgery.export(old, out)
-    before, wanted, got = (load_file(f / "model.safetensors") for f in (old, vit, out))
+    before, wanted, got = (load_file(f / "model.safetensors") for f in (old, converted_vit, out))
     assert before.keys() != wanted.keys() == got.keys()
     assert all(got[key].equal(wanted[key]) for key in wanted)
     assert json.loads((out / "config.json").read_text())["swiglu"] == ours

@@ -3,12 +3,10 @@
 import json
 import shutil
 
-import kinds
 import pytest
 import torch
 from helpers import ROOT, edit_json
 from safetensors.torch import load_file, save_file
-from tiny import BRIEF
 from torch import nn
 from transformers import AutoModel, AutoModelForImageClassification
 
@@ -23,14 +21,6 @@ RENAMINGS = {
     "holders": {"first": "{layer}.in.w", "activation": "{layer}.in.f", "second": "{layer}.out.w"},
     "prefix": {part: f"body.{{{part}}}" for part in ("first", "activation", "second")},
 }
-
-
-@pytest.fixture(scope="module")
-def vit(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vit")
-    source, options = kinds.checkpoint("photos", folder)
-    ffn_surgery.convert(source, folder / "out", **options, **BRIEF)
-    return folder / "out"
 
 
 def features(folder, auto=AutoModel, **options):
@@ -49,55 +39,62 @@ def renamed(model, folder, renaming, **fields):
     return folder
 
 
-def test_weights_keep_the_names_of_the_originals_file(vit):
-    old, new = (load_file(f / "model.safetensors") for f in (vit.with_name("source"), vit))
+def test_weights_keep_the_names_of_the_originals_file(converted_vit):
+    old, new = (
+        load_file(f / "model.safetensors")
+        for f in (converted_vit.with_name("source"), converted_vit)
+    )
     assert any("attention.attention.key" in key for key in old)
     assert {key.replace(".gate_proj", "").replace(".up_proj", "") for key in new} == {*old}
 
 
 @pytest.mark.parametrize("auto", [AutoModel, AutoModelForImageClassification])
 @pytest.mark.parametrize("renaming", RENAMINGS)
-def test_blocks_are_found_after_a_renaming(renaming, auto, vit, tmp_path):
-    folder = renamed(vit, tmp_path / "renamed", RENAMINGS[renaming])
-    assert torch.equal(features(folder, auto), features(vit))
+def test_blocks_are_found_after_a_renaming(renaming, auto, converted_vit, tmp_path):
+    folder = renamed(converted_vit, tmp_path / "renamed", RENAMINGS[renaming])
+    assert torch.equal(features(folder, auto), features(converted_vit))
 
 
-def test_a_renamed_model_is_saved_and_exported_whole(vit, tmp_path, out):
-    folder = renamed(vit, tmp_path / "renamed", RENAMINGS["holders"])
+def test_a_renamed_model_is_saved_and_exported_whole(converted_vit, tmp_path, out):
+    folder = renamed(converted_vit, tmp_path / "renamed", RENAMINGS["holders"])
     AutoModel.from_pretrained(folder, trust_remote_code=True).save_pretrained(tmp_path / "saved")
     ffn_surgery.export(folder, out)
-    assert torch.equal(features(tmp_path / "saved"), features(vit))
-    assert torch.equal(features(out), features(vit))
+    assert torch.equal(features(tmp_path / "saved"), features(converted_vit))
+    assert torch.equal(features(out), features(converted_vit))
 
 
-def test_a_head_that_this_release_lacks_does_not_stop_the_others(vit, tmp_path):
-    classes = shutil.copytree(vit, tmp_path / "copy") / "swiglu_classes.py"
+def test_a_head_that_this_release_lacks_does_not_stop_the_others(converted_vit, tmp_path):
+    classes = shutil.copytree(converted_vit, tmp_path / "copy") / "swiglu_classes.py"
     assert "import ViTModel" in classes.read_text()
     classes.write_text(classes.read_text().replace("import ViTModel", "import ViTOfTomorrow"))
-    assert torch.equal(features(classes.parent, AutoModelForImageClassification), features(vit))
+    assert torch.equal(
+        features(classes.parent, AutoModelForImageClassification), features(converted_vit)
+    )
 
 
-def test_a_users_subclass_loads_the_same_weights(vit):
-    model = AutoModel.from_pretrained(vit, trust_remote_code=True)
+def test_a_users_subclass_loads_the_same_weights(converted_vit):
+    model = AutoModel.from_pretrained(converted_vit, trust_remote_code=True)
 
     class Mine(type(model)):
         def _init_weights(self, module):
             if isinstance(module, nn.Linear):
                 module.weight.data.normal_()
 
-    assert torch.equal(features(vit, Mine), features(vit))
+    assert torch.equal(features(converted_vit, Mine), features(converted_vit))
 
 
-def test_another_head_does_not_start_a_renamed_part_of_a_layer_afresh(vit, tmp_path):
-    path = shutil.copytree(vit, tmp_path / "copy") / "model.safetensors"
-    weights = load_file(vit / path.name)
+def test_another_head_does_not_start_a_renamed_part_of_a_layer_afresh(converted_vit, tmp_path):
+    path = shutil.copytree(converted_vit, tmp_path / "copy") / "model.safetensors"
+    weights = load_file(converted_vit / path.name)
     save_file({key.replace(".query.", ".asks."): weights[key] for key in weights}, path)
     with pytest.raises(OSError, match="lacks weights"):
         features(path.parent)
 
 
-def test_a_block_that_is_not_found_is_never_left_random(vit, tmp_path):
-    folder = renamed(vit, tmp_path / "renamed", RENAMINGS["linears"], stored_as=["a", "b"])
+def test_a_block_that_is_not_found_is_never_left_random(converted_vit, tmp_path):
+    folder = renamed(
+        converted_vit, tmp_path / "renamed", RENAMINGS["linears"], stored_as=["a", "b"]
+    )
     with pytest.raises(OSError, match="lacks weights"):
         features(folder, ignore_mismatched_sizes=True)
 

@@ -17,7 +17,7 @@ from ffn_surgery.checkpoint.classes import CLASSES_MODULE, Classes, is_stock
 from ffn_surgery.checkpoint.load import Loader, first_not_finite
 from ffn_surgery.checkpoint.names import as_stored, name_blocks
 from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.checkpoint.verify import require_no_overflow, verify_saved, verify_spare
+from ffn_surgery.checkpoint.verify import Saved, require_no_overflow, verify_saved, verify_spare
 from ffn_surgery.config import SHARD_SIZE
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.precision import Dtypes, round_to
@@ -68,13 +68,13 @@ def save(
     for path in staging.rglob("*.safetensors"):
         shutil.copymode(staging / "config.json", path)
     auto = loader.classes.autos[0] if _has_code(loader, plan) else None
-    saved = model, staging, auto, loader.probe.inputs, expected, scratch
-    report = report.written_as(verify_saved(*saved))
+    saved = Saved(model, staging, auto, loader.probe.inputs, expected, scratch)
+    report = report.written_as(verify_saved(saved))
     if auto:
         verify_spare(as_stored(model, loader.spare_weights), staging)
     with writing():
         _write_reports(report, staging)
-    require_no_overflow(*saved)
+    require_no_overflow(saved)
     return report
 
 

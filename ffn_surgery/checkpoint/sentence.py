@@ -111,11 +111,11 @@ class SentenceModules:
 
 def _unpickled(folder: Path) -> dict[str, Tensor]:
     """A module's weights, if it has them only as a pickle."""
-    if any(folder.glob("*.safetensors")) or not (pickles := sorted(folder.glob("*.bin"))):
+    if any(folder.glob("*.safetensors")) or not any(folder.glob("*.bin")):
         return {}
-    with explained(f"Cannot read {pickles[0]}", _SAVE_AGAIN):
-        (path,) = pickles
-        return {key: tensor.contiguous().clone() for key, tensor in read_pickled(path).items()}
+    with explained(f"Cannot read the weights in {folder}", _SAVE_AGAIN):
+        weights = read_pickled(folder / "pytorch_model.bin")
+    return {key: tensor.contiguous().clone() for key, tensor in weights.items()}
 
 
 def _dense(weights: dict[str, Tensor], activation: nn.Module, vectors: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,54 +28,48 @@ def _cure(folder: Path) -> str:
     return f"Please report this. The unchecked files are in {folder}."
 
 
-def _reload(
-    model: PreTrainedModel, folder: Path, auto: str | None, dtype: torch.dtype, scratch: Scratch
-) -> PreTrainedModel:
-    """As a user would: through the `auto` class, or the stock class if that is None.
+@dataclass(frozen=True)
+class Saved:
+    """A folder, and the model that it was written from, which gave `expected` for `inputs`."""
 
-    The only code in the folder is ours, or code that the user trusted.
-    """
-    with explained("The saved model does not load", _cure(folder)):
-        load = getattr(transformers, auto or type(model).__name__).from_pretrained
-        load = partial(load, str(folder), trust_remote_code=auto is not None, dtype=dtype)
-        return load_through(scratch, load)[0].eval()
+    model: PreTrainedModel
+    folder: Path
+    auto: str | None
+    inputs: dict[str, Any]
+    expected: list[Tensor]
+    scratch: Scratch
+
+    def reloaded(self, dtype: torch.dtype) -> PreTrainedModel:
+        """As a user would: through the `auto` class, or the stock class if that is None.
+
+        The only code in the folder is ours, or code that the user trusted.
+        """
+        with explained("The saved model does not load", _cure(self.folder)):
+            load = getattr(transformers, self.auto or type(self.model).__name__).from_pretrained
+            load = partial(load, str(self.folder), trust_remote_code=bool(self.auto), dtype=dtype)
+            return load_through(self.scratch, load)[0].eval()
 
 
-def verify_saved(
-    model: PreTrainedModel,
-    folder: Path,
-    auto: str | None,
-    inputs: dict[str, Any],
-    expected: list[Tensor],
-    scratch: Scratch,
-) -> str:
+def verify_saved(saved: Saved) -> str:
     """The hash that the folder's weights have once they are loaded."""
-    reloaded, cure = _reload(model, folder, auto, torch.float32, scratch), _cure(folder)
-    loaded, unsaved = reloaded.state_dict(), model._keys_to_ignore_on_save or ()
-    for key, tensor in model.state_dict().items():
+    reloaded, cure = saved.reloaded(torch.float32), _cure(saved.folder)
+    loaded, unsaved = reloaded.state_dict(), saved.model._keys_to_ignore_on_save or ()
+    for key, tensor in saved.model.state_dict().items():
         if key not in unsaved and (
             key not in loaded or not torch.equal(loaded[key].to(tensor), tensor)
         ):
             raise SurgeryError(f"{key} changed in saving and reloading.", cure)
-    if not outputs_agree(probe_outputs(reloaded, inputs), expected, tolerance=1e-4):
+    if not outputs_agree(probe_outputs(reloaded, saved.inputs), saved.expected, tolerance=1e-4):
         raise SurgeryError("The saved model's outputs differ from those before saving.", cure)
     return weights_sha256(reloaded)
 
 
-def require_no_overflow(
-    model: PreTrainedModel,
-    folder: Path,
-    auto: str | None,
-    inputs: dict[str, Any],
-    expected: list[Tensor],
-    scratch: Scratch,
-) -> None:
-    if json.loads((folder / "config.json").read_bytes())["dtype"] != "float16":
-        return
-    if _overflows(_reload(model, folder, auto, torch.float16, scratch), inputs, expected):
+def require_no_overflow(saved: Saved) -> None:
+    is_half = json.loads((saved.folder / "config.json").read_bytes())["dtype"] == "float16"
+    if is_half and _overflows(saved.reloaded(torch.float16), saved.inputs, saved.expected):
         raise SurgeryError(
             "The model's activations overflow in float16, so it was not published.",
-            f"Its weights are sound: `python -m ffn_surgery export {folder} OUT --dtype "
+            f"Its weights are sound: `python -m ffn_surgery export {saved.folder} OUT --dtype "
             "float32` saves them, given a new OUT.",
         )
 

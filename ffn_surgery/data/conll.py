@@ -26,7 +26,9 @@ def is_conll(path: Path) -> bool:
     if "O" in tags and sum(map(bool, map(_ENTITY_TAG.fullmatch, tags))) > 0.9 * len(tags):
         return True
     # Parts of speech, say. Words with a class each have no gaps between them.
-    return 1 < head.count([]) < len(words) / 2 and all(map(_OTHER_TAG.fullmatch, tags))
+    has_gaps = 1 < head.count([]) < len(words) / 2
+    has_words = any(word.islower() for fields in words for word in fields[:2])
+    return has_gaps and has_words and all(map(_OTHER_TAG.fullmatch, tags))
 
 
 def conll_rows(path: Path) -> Iterator[dict[str, Any]]:

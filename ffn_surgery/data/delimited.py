@@ -43,7 +43,11 @@ def delimited_rows(path: Path, tabs_expected: bool) -> Iterator[dict[str, Any]]:
     names = [name.strip() for name in layout.header]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise SurgeryError(f"{path} has two columns named `{repeated[0]}`.", "Rename one of them.")
-    if any(map(_is_sentence, names)) and _has_a_value(layout):
+    if (
+        any(map(_is_sentence, names))
+        and _has_a_value(layout)
+        and not any(map(is_usual_name, names))
+    ):
         raise SurgeryError(
             f"{path} has no header: line {layout.header_line} is a row like the others.",
             "Add a first line that names the columns, such as `text` and `label`.",
@@ -69,8 +73,8 @@ def has_header(path: Path) -> bool:
     """Whether a file that is named as plain text is a table, as a spreadsheet saves one."""
     with suppress(SurgeryError):
         if (layout := _layout(path, True, ROWS_TO_JUDGE_BY)) and layout.regularity > 0.9:
-            names = layout.header
-            if len(names) == 1 or any(map(_is_sentence, names)) or _has_a_value(layout):
+            names = list(filter(str.strip, layout.header))
+            if len(names) < 2 or any(map(_is_sentence, names)) or _has_a_value(layout):
                 return False
             has_text = any(_is_sentence(cell) for row in layout.head for cell in row)
             return any(map(is_usual_name, names)) or (has_text and layout.dialect.delimiter == "\t")
