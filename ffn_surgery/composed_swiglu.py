@@ -41,9 +41,8 @@ def _watch_for_composition() -> None:
 
 
 def _notice(whole: nn.Module, name: str, part: nn.Module) -> None:
-    if isinstance(part, SwiGLUModel) and getattr(transformers, type(whole).__name__, 0) is type(
-        whole
-    ):
+    kind = type(whole)
+    if isinstance(part, SwiGLUModel) and getattr(transformers, kind.__name__, None) is kind:
         vars(whole)["save_pretrained"] = partial(_save, whole)
 
 

@@ -60,6 +60,7 @@ LAYOUTS = [
     ({"cat/train/": 1, "cat/test/": 2, "dog/train/": 4, "dog/test/": 8}, 5, 10),
     ({"images/": 1, "more/": 2, "test/": 4}, 3, 4),
     ({"car/": 1, "train/": 2}, 3, 3),
+    ({"cat/": 1, "dog/": 2, "annotations/train.jsonl": 4}, 3, 3),
     ({"bullet_train/": 1, "test_tube/": 2, "tabby/": 4}, 7, 7),
     ({"train/train/": 1, "train/bus/": 2, "test/train/": 4}, 3, 4),
 ]

@@ -2,17 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.files import Row, file_rows, format_of, with_paths
 from ffn_surgery.data.left_out import LeftOut
-from ffn_surgery.data.media import kind_of_file
+from ffn_surgery.data.lines import ROWS_TO_JUDGE_BY
+from ffn_surgery.data.media import is_media, kind_of_file
 from ffn_surgery.data.splits import SPLITS, choose_split, split_named, splits_of
 from ffn_surgery.data.walk import files_under
+from ffn_surgery.errors import SurgeryError
 
 _NOTES = "readme", "license", "licence", "notice", "sources", "dataset_info", "dataset_infos"
 _UNLISTED = "the metadata file does not list it"
@@ -43,11 +47,12 @@ class Folder:
         files = kept(files, lambda path: not _is_note(path), "it is a note, such as a README")
         splits = splits_of(files, len(root.parts))
         if media := list(filter(_is_media, files)):
-            if any(map(splits.get, media)) or not any(splits.values()):
-                files = kept(files, _is_media_or_metadata, "it is not a metadata file")
-            else:
+            divided = (path for path in files if splits[path])
+            if not any(map(splits.get, media)) and any(map(_lists_media, islice(divided, 3))):
                 # train.csv and test.csv say which of the pictures are in which.
                 files = [path for path in files if not _is_media(path)]
+            else:
+                files = kept(files, _is_media_or_metadata, "it is not a metadata file")
         # A metadata file above the splits describes them all. Others train, if none say they do.
         if "train" not in map(splits.get, files):
             splits |= {p: "train" for p in files if not splits[p] and not _is_metadata(p)}
@@ -77,7 +82,8 @@ class Folder:
         """One row for each picture or clip."""
         if self.tables:
             return self._described(skipped)
-        if len({*map(self._class_of, (*self.media, *self.others))}) == 1:
+        classes = {*map(self._class_of, (*self.media, *self.others))}
+        if len(classes) == 1 == len({path.parent for path in self.media}):
             return ({"file": path} for path in self.media)
         return ({"file": path, "label": self._class_of(path)} for path in self.media)
 
@@ -106,6 +112,15 @@ class Folder:
 
 def _is_media(path: Path) -> bool:
     return kind_of_file(path.name) is not None
+
+
+def _lists_media(table: Path) -> bool:
+    """Whether its first rows hold pictures or clips, or name ones that are there."""
+    with suppress(SurgeryError):
+        rows = (with_paths(row, table.parent) for row in islice(file_rows(table), ROWS_TO_JUDGE_BY))
+        cells = (cell for row in rows for cell in row.values() if is_media(cell))
+        return any(not isinstance(cell, Path) or cell.is_file() for cell in cells)
+    return False
 
 
 def _is_metadata(path: Path) -> bool:
