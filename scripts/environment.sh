@@ -49,5 +49,4 @@ enter() {
   source "$folder/bin/activate"
 }
 
-# Most of torch and transformers is never imported, so compiling it all would waste a minute.
-install() { python -m pip install --quiet --no-compile "$@"; }
+install() { python -m pip install --quiet "$@"; }

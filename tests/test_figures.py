@@ -165,6 +165,8 @@ def test_more_is_held_out_where_the_record_shows_rows_that_were_not_fitted(
     ffn_surgery.convert(source, tmp_path / "converted", held_out_tokens=100, epochs=0.1, **options)
     report = ffn_surgery.recover(tmp_path / "converted", out, held_out_tokens=900, **options)
     assert report.stages[-1].held_out_tokens == pytest.approx(900, abs=64)
+    again = ffn_surgery.recover(out, tmp_path / "again", held_out_tokens=900, **options)
+    assert again.stages[-1].before == pytest.approx(report.stages[-1].after)
     assert not runs_of_tokens["measured"] & (runs_of_tokens["fitted"] | runs_of_tokens["trained"])
 
 

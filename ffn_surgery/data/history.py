@@ -89,7 +89,9 @@ class History:
         start was never fitted, and the longest has all that was ever held out.
         """
         amounts = [s.held_out_tokens for s in self.stages if s.fingerprint == fingerprint]
-        return min([wanted, *amounts]), max(amounts, default=0)
+        # What later stages held out beyond the first one's start lies scattered, and is on record.
+        kept = amounts[:1] if self.knows_rows_of(fingerprint) else amounts
+        return min([wanted, *amounts]), max(kept, default=0)
 
     def knows_rows_of(self, fingerprint: str) -> bool:
         """Then more can be measured than that start: any row that was not fitted."""
