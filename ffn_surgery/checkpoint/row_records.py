@@ -2,7 +2,6 @@
 they stay in OUT.work and are not published.
 """
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,7 +43,7 @@ class RowRecords:
         for path in (path for stage in report.stages for path in other._files(stage)):
             if self._folder and not (self._folder / path.name).exists():
                 self._folder.mkdir(exist_ok=True)
-                shutil.copyfile(path, self._folder / path.name)
+                write_whole(self._folder / path.name, path.read_bytes())
 
     def history(self, report: Report) -> History:
         return History(

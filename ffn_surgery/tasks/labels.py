@@ -110,9 +110,10 @@ def read_classes(
         raise best.fault(strays[0])
     if given:
         return best
+    both_fit = rows_read(others[0]) == rows_read(best)
     # A data set that names its classes has said which it means.
     for label in (label for label in counts if label.name is None):
-        if rows_read(others[0]) == rows_read(best) and others[0].find(label) != best.find(label):
+        if both_fit and others[0].find(label) != best.find(label):
             raise SurgeryError(
                 f"The labels have two readings: {label} could be a class's name, or the index of "
                 f"another. The classes are {', '.join(list(names.values())[:8])}.",
