@@ -1,7 +1,7 @@
 """Arguments in, tables out."""
 
 # From Python 3.15, --help and a bad option do without these.
-__lazy_modules__ = ["ffn_surgery.allocator", "ffn_surgery.progress"]
+__lazy_modules__ = ["ffn_surgery.runtime.memory", "ffn_surgery.runtime.progress"]
 
 import argparse
 import os
@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ffn_surgery.allocator import reuse_freed_memory
 from ffn_surgery.api import execute
 from ffn_surgery.config import COMMANDS, Options
 from ffn_surgery.errors import Stopped, SurgeryError
-from ffn_surgery.progress import is_main_process, log
+from ffn_surgery.runtime.memory import reuse_freed_memory
+from ffn_surgery.runtime.progress import is_main_process, log
 from ffn_surgery.version import __version__
 
 _POSITIONAL_ORDER = "model", "converted", "out"

@@ -1,7 +1,6 @@
 """Every option, declared once. The flag, YAML key, help text and default all come from here."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -14,17 +13,11 @@ from pydantic import (
     PrivateAttr,
     ValidationError,
 )
-from pydantic_core import to_jsonable_python
 
 from ffn_surgery.config_file import ConfigFile, PathLike, unknown_option
 from ffn_surgery.errors import SurgeryError
 
 SHARD_SIZE = "5GB"
-# These change no weight, so work that was begun with other values still stands.
-INCIDENTAL = {
-    *("out", "trust_remote_code", "device", "memory", "sample", "base_model"),
-    *("activation_checkpointing", "compile", "checkpoint_minutes", "keep_checkpoints", "tracker"),
-}
 
 
 def _as_text(value: object) -> object:
@@ -300,14 +293,3 @@ COMMANDS: dict[str, type[Options]] = {
 def _read(path: PathLike | None) -> ConfigFile:
     options = {name for command in COMMANDS.values() for name in command.model_fields}
     return ConfigFile.read(path, COMMANDS, sorted(options))
-
-
-def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """A line for each option that has changed. One that is newer than `then` had its default."""
-    fields = {name: f for command in COMMANDS.values() for name, f in command.model_fields.items()}
-    before = {
-        name: to_jsonable_python(fields[name].default)
-        for name in (now.keys() - then.keys()) & fields.keys()
-    } | dict(then)
-    changed = [name for name in now if before.get(name) != now[name]]
-    return "".join(f"\n  {name}: {before.get(name)!r} -> {now[name]!r}" for name in changed)

@@ -4,10 +4,11 @@ import difflib
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+REPORT_IT = "This architecture is not supported. Please report it, with the model's name."
 _ADVICE = re.compile(r"""pip install (?:-\S+ )*['"]?(\w[\w-]*)|requires the (\S+) library""")
 
 
@@ -60,14 +61,18 @@ def missing_package(error: BaseException | None, cause: str) -> SurgeryError | N
 
 
 @contextmanager
-def explained(cause: str, cure: str) -> Iterator[None]:
+def explained(cause: str, cure: str, *let_through: type[Exception]) -> Iterator[None]:
     """Wrap a library call on a user's input, which can fail with any type of exception."""
     try:
         yield
-    except SurgeryError:
-        raise
     except Exception as error:
+        if isinstance(error, (SurgeryError, *let_through)):
+            raise
         if fault := missing_package(error, cause):
             raise fault from error
         summary = " ".join(str(error).split())[:300] or type(error).__name__
         raise SurgeryError(f"{cause}: {summary}", cure) from error
+
+
+def writing(path: Path | None) -> AbstractContextManager[None]:
+    return explained(f"Cannot write to {path}", "Free some space, and run this again.")

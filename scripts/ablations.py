@@ -1,4 +1,4 @@
-"""The method with one ingredient taken out. Each is a patch, so the package needs no switches."""
+"""The method with one ingredient taken out: a change to the recipe, or else a patch."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,43 +9,42 @@ from unittest.mock import patch
 import torch
 
 from ffn_surgery.fit import block
-from ffn_surgery.surgery import distil, rows
-from ffn_surgery.tasks.batch import Demand
+from ffn_surgery.recipe import RECIPE, Regularization
+from ffn_surgery.surgery import distil
 
-Patch = AbstractContextManager[Any]
+type Ablation = Callable[[], AbstractContextManager[Any]]
 
-
-def _changing(name: str, change: Callable[[Any], Any]) -> Callable[[], Patch]:
-    """Change one argument of every call to `fit_block`."""
-    position = ["mlp", "rows", "metric", "leverage", "recipe"].index(name)
-
-    def fit(*arguments: Any) -> block.Fitted:
-        changed = list(arguments)
-        changed[position] = change(changed[position])
-        return block.fit_block(*changed)
-
-    return lambda: patch.object(distil, "fit_block", fit)
+_PRESETS = {name: each for name, each in vars(RECIPE).items() if isinstance(each, Regularization)}
 
 
-def _correcting(share: float) -> Callable[[], Patch]:
-    def aimed(*arguments: Any) -> Any:
-        *others, _, advance = arguments
-        return rows.corrective_rows(*others, share, advance)  # type: ignore[call-arg]
-
-    return lambda: patch.object(distil, "corrective_rows", aimed)
+def recipe(**changes: Any) -> AbstractContextManager[Any]:
+    return patch.dict(vars(RECIPE), vars(replace(RECIPE, **changes)))
 
 
-def _unvaried() -> Patch:
-    of = Demand.of
-    return patch.object(Demand, "of", lambda *a, **k: replace(of(*a, **k), varied=False))
+def _presets(**changes: Any) -> Ablation:
+    return lambda: recipe(**{name: replace(each, **changes) for name, each in _PRESETS.items()})
 
 
-ABLATIONS: dict[str, Callable[[], Patch]] = {
+def _unweighted(mlp: Any, rows: Any, *others: Any) -> block.Fitted:
+    return block.fit_block(mlp, replace(rows, weights=torch.ones(len(rows))), *others)
+
+
+ABLATIONS: dict[str, Ablation] = {
     "no refinement": lambda: patch.object(block, "refine", lambda start, *_: start),
-    "no variety": _unvaried,
-    "no error correction": _correcting(0),
-    "no limit on error correction": _correcting(1),
-    "no token weights": _changing("rows", lambda r: replace(r, weights=torch.ones(len(r)))),
-    "no Fisher metric": _changing("metric", lambda metric: torch.eye(len(metric))),
-    "no leverage": _changing("leverage", torch.ones_like),
+    "no Fisher metric": _presets(metric_damping=1e9),
+    "no error correction": _presets(correction=0),
+    "no token weights": lambda: patch.object(distil, "fit_block", _unweighted),
+    "no leverage": _presets(leverage_power=0),
+    "no preset": _presets(**vars(RECIPE.one_job)),
+    "no thinning": _presets(most_rows_per_unit=None),
+    "no made-up rows": lambda: patch.object(block, "balanced", lambda mlp, rows, *_: rows),
+    "no softening": lambda: recipe(fisher_temperature=1),
+    "no part of the way": lambda: recipe(shares_of_the_way=(1,)),
+    "no limits on damping": lambda: recipe(largest_usual_square=1e9, most_up_damping=1e9),
+    "no variety": lambda: recipe(text_surplus=0, variety_candidates=1),
+    "no short windows": lambda: recipe(short_windows=()),
+    "no long rows": lambda: recipe(long_share=0, padded_long_share=0),
+    "no twos": lambda: recipe(twos_share=0),
+    "no clip speeds": lambda: recipe(clip_speeds=(1, 1, 1)),
+    "no running on": lambda: recipe(run_on_to=0, full_run_on_every=10**9),
 }

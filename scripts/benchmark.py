@@ -2,7 +2,8 @@
 
     python scripts/benchmark.py MODEL FOLDER --data TRAIN --test-data TEST [--config FILE] RUN...
 
-A RUN is `forward`, a peer, `ffn_surgery`, an ablation, or options such as `gate=geglu,width=0.5`.
+A RUN is `forward`, a peer, `ffn_surgery`, an ablation, or options such as `gate=geglu,width=0.5`,
+which may follow an ablation. Without TEST, the figure is on held-out rows.
 Each has a process of its own. FOLDER gets results.json and the converted models.
 """
 
@@ -17,7 +18,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from ffn_surgery.allocator import reuse_freed_memory
+from ffn_surgery.runtime.memory import reuse_freed_memory
 
 _DEFAULT_RUNS = "forward", "random weights", "torch-pruning", "prune and refit", "ffn_surgery"
 
@@ -41,46 +42,56 @@ def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, 
     from ablations import ABLATIONS
     from peers import PEERS
 
-    from ffn_surgery.checkpoint.load import Loader
-    from ffn_surgery.checkpoint.source import Source
-    from ffn_surgery.commands import convert
+    from ffn_surgery.commands import convert, inspect
     from ffn_surgery.config import ConvertOptions
-    from ffn_surgery.precision import choose_device
-    from ffn_surgery.tasks.batch import TEST_SET, Demand
-    from ffn_surgery.tasks.compare import compare
-    from ffn_surgery.team import SOLO
+    from ffn_surgery.data.dataset import StreamConfig
+    from ffn_surgery.data.stream import Stream
+    from ffn_surgery.models.load import Loader
+    from ffn_surgery.models.source import Source
+    from ffn_surgery.runtime.device import choose_device
+    from ffn_surgery.tasks.choose import choose_task
 
-    named = run in (*_DEFAULT_RUNS, *ABLATIONS)
-    changes = {} if named else dict(pair.split("=") for pair in run.split(","))
+    changes = dict(pair.split("=") for pair in run.split(",") if "=" in pair)
     options = ConvertOptions.resolve(**given | changes)
     loader = Loader(Source.locate(options.model, options.revision, options.trust_remote_code))
-    options = loader.budgeted(options)
+    plan, options = inspect.planned(loader, options)
     device, started, model = choose_device(options.device), time.monotonic(), None
     if run == "forward" or run in PEERS:
-        prepare = loader.task(options).read(Demand.of(options, "convert", 1, varied=True))
-        original = loader.model(device)
-        batches = prepare(original, SOLO).train
-        if run == "forward":
-            started = time.monotonic()
-            with torch.no_grad():
-                for batch in batches:
-                    batch.run(original)
-        else:
-            model = PEERS[run](original, batches, loader.plan(options).sites, options.epochs)
+        config = StreamConfig.of(options, "convert", 1)
+        with Stream(config, {choose_task(loader, options): 1}) as stream:
+            batches = stream.start(original := loader.model(device)).batches
+            if run == "forward":
+                started = time.monotonic()
+                with torch.no_grad():
+                    for batch in batches:
+                        batch.run(original)
+            else:
+                model = PEERS[run](original, batches, plan.sites, options.epochs)
     else:
-        with ABLATIONS.get(run, nullcontext)():
-            convert.run(options)
+        with ABLATIONS.get(run.split(",")[0], nullcontext)():
+            metrics = convert.run(options).last_fit.after
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     result = {"run": run, "seconds": time.monotonic() - started, "memory": peak_memory()}
-    if run == "forward" or not test["data"]:
+    task = choose_task(loader, options.model_copy(update=test))
+    if run == "forward" or (run in PEERS and not test["data"]):
         return result
-
-    original, task = loader.model(device), loader.task(options.model_copy(update=test))
-    if model is None:
-        model = Loader(Source.locate(options.out, None, options.trust_remote_code)).model(device)
-    metrics = compare(task, model, original, task.read(TEST_SET)(original, SOLO).train)
+    if test["data"]:
+        original = loader.model(device)
+        model = model or Loader(Source.locate(options.out, None, options.trust_remote_code)).model(
+            device
+        )
+        metrics = tested(task, model, original)
     return result | {"loss_name": task.loss.name, "loss": metrics[task.loss.name]}
+
+
+def tested(task: Any, model: Any, original: Any) -> dict[str, float]:
+    from ffn_surgery.data.dataset import StreamConfig
+    from ffn_surgery.data.stream import Stream
+    from ffn_surgery.evaluation.compare import compare
+
+    with Stream(StreamConfig("evaluate", task.options.tokens), {task: 1}) as stream:
+        return compare(task, model, original, stream.start(original).batches)
 
 
 def table(results: list[dict[str, Any]]) -> str:

@@ -8,7 +8,7 @@ from datasets import Dataset
 from transformers import PreTrainedModel
 from trl.experimental.gkd import GKDConfig, GKDTrainer
 
-from ffn_surgery.tasks.batch import NO_TARGET, Batch
+from ffn_surgery.data.batch import NO_TARGET, Batch
 
 # transformers has renamed it.
 _RECOMPUTING = next(
@@ -29,7 +29,7 @@ def distil(
     """Forward KL on these batches in their order, one to a step, with `recover`'s warm-up."""
 
     def collate(rows: list[dict[str, int]]) -> dict[str, Any]:
-        inputs = batches[rows[0]["batch"]].inputs
+        inputs = batches[rows[0]["batch"]].load()
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         labels = ids.masked_fill(mask == 0, NO_TARGET)
         return {"input_ids": ids, "attention_mask": mask, "labels": labels}

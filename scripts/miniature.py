@@ -10,7 +10,7 @@ import transformers
 from transformers import PreTrainedModel
 
 from ffn_surgery.composed_swiglu import stock_heads
-from ffn_surgery.surgery.probe import find_probe
+from ffn_surgery.models.probe import find_probe
 
 VOCABULARY = 384
 _MOST_PARAMETERS = 30_000_000

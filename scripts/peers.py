@@ -7,16 +7,16 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ffn_surgery.fit.block import Recipe, solved_block
-from ffn_surgery.fit.caution import ONE_JOB
+from ffn_surgery.data.batch import Batch
+from ffn_surgery.fit.block import Settings, solved_block
 from ffn_surgery.fit.problem import MLP, Rows
+from ffn_surgery.fit.schedule import rate_factor
 from ffn_surgery.modeling_swiglu import SwiGLU, graft, module_at, new_block
-from ffn_surgery.schedule import rate_factor
-from ffn_surgery.surgery.patching import sharing_weights
+from ffn_surgery.models.patching import sharing_weights
+from ffn_surgery.recipe import RECIPE
 from ffn_surgery.surgery.replay import Replay
 from ffn_surgery.surgery.site import Site
 from ffn_surgery.surgery.verify import mlp_at
-from ffn_surgery.tasks.batch import Batch
 
 type Batches = Sequence[Batch]
 type Sites = Sequence[Site]
@@ -51,7 +51,7 @@ def prune_and_refit(
 
     def fit(site: Site, mlp: MLP, rows: Rows) -> SwiGLU:
         identity, ones = torch.eye(site.features).to(mlp.first), mlp.first.new_ones(site.hidden)
-        recipe = Recipe(site.width, epochs, site.gate, ONE_JOB)
+        recipe = Settings(site.width, epochs, site.gate, RECIPE.one_job)
         return solved_block(mlp, rows, identity, ones, recipe, torch.Generator().manual_seed(0))
 
     return _layer_by_layer(original, batches, sites, fit)

@@ -12,20 +12,20 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmark import peak_memory, run_all
+from benchmark import peak_memory, run_all, tested
 
-from ffn_surgery.allocator import reuse_freed_memory
+from ffn_surgery.runtime.memory import reuse_freed_memory
 
 
 def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, Any]:
     reuse_freed_memory()
-    from ffn_surgery.checkpoint.record import Converted
     from ffn_surgery.commands import recover
     from ffn_surgery.config import RecoverOptions
-    from ffn_surgery.precision import choose_device
-    from ffn_surgery.tasks.batch import TEST_SET, Demand
-    from ffn_surgery.tasks.compare import compare
-    from ffn_surgery.team import SOLO
+    from ffn_surgery.data.dataset import StreamConfig
+    from ffn_surgery.data.stream import Stream
+    from ffn_surgery.exporting.converted import Converted
+    from ffn_surgery.runtime.device import choose_device
+    from ffn_surgery.tasks.choose import choose_task
 
     if by_trl := run.startswith("trl"):
         import gkd
@@ -36,9 +36,10 @@ def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, 
     loader, original_loader = converted.loader, converted.find_original(options.original)
     if by_trl:
         purpose = f"recover {len(converted.report.stages)}"
-        prepare = loader.task(options).read(Demand.of(options, purpose, 1, round_tokens=2**40))
-        model, original = loader.model(device), original_loader.model(device)
-        batches, tokenizer = prepare(original, SOLO).train, loader.preprocessors.tokenizer
+        config = StreamConfig.of(options, purpose, 1, round_tokens=2**40)
+        with Stream(config, {choose_task(loader, options): 1}) as stream:
+            model, original = loader.model(device), original_loader.model(device)
+            batches, tokenizer = stream.start(original).batches, loader.preprocessors.tokenizer
         rate = options.learning_rate or 2e-5
         gkd.distil(model, original, tokenizer, batches, rate, run.startswith("trl-recomputing"))
     elif run != "start":
@@ -50,8 +51,8 @@ def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, 
 
     if not by_trl:
         model, original = loader.model(device), original_loader.model(device)
-    task = loader.task(options.model_copy(update=test))
-    metrics = compare(task, model, original, task.read(TEST_SET)(original, SOLO).train)
+    task = choose_task(loader, options.model_copy(update=test))
+    metrics = tested(task, model, original)
     return result | {"loss_name": task.loss.name, "loss": metrics[task.loss.name]}
 
 

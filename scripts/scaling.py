@@ -30,11 +30,19 @@ CASES = {
 }
 
 
+def word_tokenizer(size: int) -> Any:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(size)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words)
+
+
 def build(case: Case, folder: Path) -> dict[str, Any]:
     """Write a GPT-NeoX and random words for it, and return the options that convert it."""
     import torch
     import transformers
-    from tokenizers import Tokenizer, models, pre_tokenizers
 
     torch.manual_seed(0)
     config = transformers.GPTNeoXConfig(
@@ -47,11 +55,7 @@ def build(case: Case, folder: Path) -> dict[str, Any]:
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=case.dtype)
     model.save_pretrained(folder / "model")
-    words = Tokenizer(
-        models.WordLevel({f"w{index}": index for index in range(case.vocabulary)}, "w0")
-    )
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "model")
+    word_tokenizer(case.vocabulary).save_pretrained(folder / "model")
     rows = torch.randint(case.vocabulary, (case.options["tokens"] // 50 + 200, 100)).tolist()
     data = folder / "data.csv"
     data.write_text("text\n" + "".join(f"w{' w'.join(map(str, row))}\n" for row in rows))

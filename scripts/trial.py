@@ -15,15 +15,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 import ffn_surgery
-from ffn_surgery.checkpoint.load import Loader
-from ffn_surgery.checkpoint.source import Source
-from ffn_surgery.forward import unmasked
 from ffn_surgery.modeling_swiglu import module_at
+from ffn_surgery.models.load import Loader
+from ffn_surgery.models.probe import Probe
+from ffn_surgery.models.source import Source
+from ffn_surgery.runtime.forward import unmasked
 from ffn_surgery.surgery.site import Plan
 from ffn_surgery.surgery.verify import probe_outputs
 from ffn_surgery.tasks.causal_lm import CausalLM
 from ffn_surgery.tasks.inputs import example_of
-from ffn_surgery.tasks.task import Probe
 
 OUTPUTS = "outputs.pt"
 _TOKENS = 768

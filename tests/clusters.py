@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 import ffn_surgery
-from ffn_surgery.tasks.causal_lm import CausalLM
-from ffn_surgery.tasks.task import Task
-from ffn_surgery.training import loop, recovery, replica
+from ffn_surgery.data.dataset import Dataset
+from ffn_surgery.data.stream import ROUND_TOKENS
+from ffn_surgery.training import loop, replica
 
 
 def free_port(port=0):
@@ -65,11 +65,7 @@ def launch_jobs(config, jobs, folder, **how):
 @contextmanager
 def short_rounds():
     """So that a tiny run streams its data in several rounds."""
-    with (
-        patch.object(Task, "round_tokens", 1),
-        patch.object(CausalLM, "round_tokens", 1),
-        patch.object(recovery, "_LEAST_BATCHES_IN_A_ROUND", 11),
-    ):
+    with patch.dict(ROUND_TOKENS, text=1, rows=1, batches=11):
         yield
 
 
@@ -106,6 +102,7 @@ def do(job):
     job = dict(job)
     command, stop_after = job.pop("command", "recover"), job.pop("stop_after", None)
     seen, models = {"most held whole": 0.0}, []
+    encoded, encode = [], Dataset._encode
     shard, layers_of = replica.fully_shard, replica.layers_of
 
     def watched_shard(part, **arguments):
@@ -116,22 +113,24 @@ def do(job):
 
     def look(running):
         trainer = running.trainer
-        seen["world size"] = trainer.team.size > 1 and torch.distributed.get_world_size()
+        seen["world size"] = trainer.world.size > 1 and torch.distributed.get_world_size()
         parts = {"student": [trainer.student.model], "teacher": trainer.teacher.layers}
         for name, modules in parts.items():
             found = [isinstance(w, DTensor) for m in modules for w in m.parameters() if w.ndim]
             seen[f"{name} sharded"] = sum(found) / len(found)
-        if trainer.team.leads:
+        seen["rows encoded"] = trainer.world.all_gather(lambda: len(encoded))
+        if trainer.world.is_main:
             Path(f"{job['out']}.seen").write_text(json.dumps(seen))
 
     def stop(running):
         # Only the last process is told.
-        if running.trainer.team.rank == running.trainer.team.size - 1:
+        if running.trainer.world.rank == running.trainer.world.size - 1:
             signal.raise_signal(signal.SIGUSR1)
 
     with (
         short_rounds(),
         after_step(1, look),
+        patch.object(Dataset, "_encode", lambda *given: encoded.append(1) or encode(*given)),
         after_step(stop_after, stop),
         patch.object(replica, "fully_shard", watched_shard),
         patch.object(replica, "layers_of", lambda model: models.append(model) or layers_of(model)),

@@ -5,8 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ffn_surgery.data.dataset import StreamConfig
+from ffn_surgery.data.stream import Stream
+from ffn_surgery.models.probe import find_probe
 from ffn_surgery.surgery.plan import make_plan
-from ffn_surgery.surgery.probe import find_probe
 
 ROOT = Path(__file__).parent.parent
 
@@ -25,6 +27,13 @@ def python(*arguments, check=True, **options):
 
 def plan_of(model):
     return make_plan(model, find_probe(model))
+
+
+def streamed(task, model, held_out_tokens=0, **fields):
+    """The first round. Its rows' files last as long as the task does."""
+    config = StreamConfig("test", task.options.tokens, held_out_tokens, **fields)
+    task.stream = Stream(config, {task: 1}).__enter__()
+    return task.stream.start(model)
 
 
 def write_jsonl(path, rows):

@@ -47,10 +47,10 @@ def recover(rank, port):
 
 def start():
     port, fork = free_port(), multiprocessing.get_context("fork")
-    team = [fork.Process(target=recover, args=(rank, port)) for rank in range(processes)]
-    for each in team:
+    world = [fork.Process(target=recover, args=(rank, port)) for rank in range(processes)]
+    for each in world:
         each.start()
-    return team
+    return world
 
 
 def progress():
@@ -60,31 +60,31 @@ def progress():
     return [], 0
 
 
-def wait_until(condition, team):
+def wait_until(condition, world):
     while not condition():
-        assert all(each.is_alive() for each in team)
+        assert all(each.is_alive() for each in world)
         time.sleep(0.0005)
 
 
 def kill_once(moment, step, rng):
     """At a random moment of starting up, of a step, of a save or of the export."""
-    last_start, team = progress()[0], start()
+    last_start, world = progress()[0], start()
     if moment == "start":
         time.sleep(rng.uniform(0, 0.5))
     elif moment == "export":
-        wait_until((work(out) / "ffn_surgery.export").exists, team)
+        wait_until((work(out) / "ffn_surgery.export").exists, world)
     else:
-        wait_until(lambda: (now := progress())[0] not in ([], last_start) and now[1] >= step, team)
+        wait_until(lambda: (now := progress())[0] not in ([], last_start) and now[1] >= step, world)
         if moment == "save":
-            wait_until(lambda: not unfinished.exists(), team)
-            wait_until(unfinished.exists, team)
+            wait_until(lambda: not unfinished.exists(), world)
+            wait_until(unfinished.exists, world)
         time.sleep(rng.uniform(0, 0.01 if moment == "save" else 0.05))
-    for each in team:
+    for each in world:
         each.kill()
-    for each in team:
+    for each in world:
         each.join()
     in_a_save = moment != "start" and unfinished.exists()
-    return {"exit": team[0].exitcode, "in a save": in_a_save, "step": progress()[1]}
+    return {"exit": world[0].exitcode, "in a save": in_a_save, "step": progress()[1]}
 
 
 rng = random.Random(0)

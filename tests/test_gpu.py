@@ -9,7 +9,7 @@ from clusters import do, launch_jobs, logged
 from helpers import flags, python
 
 import ffn_surgery
-from ffn_surgery.surgery import streaming
+from ffn_surgery.models import streaming
 
 pytestmark = pytest.mark.gpu
 
@@ -74,7 +74,7 @@ def test_two_gpus_match_one(config, job, tmp_path, out):
 
 @pytest.mark.parametrize("name", ["sentiment", "translation", "photos", "speech"])
 def test_other_kinds_of_model_run_on_a_gpu(name, tmp_path, out):
-    for library in ("PIL", "soundfile", "soxr", "jiwer", "sacrebleu", "datasets"):
+    for library in ("PIL", "soundfile", "soxr", "jiwer", "sacrebleu"):
         pytest.importorskip(library)
     import kinds
 

@@ -1,52 +1,55 @@
 """`convert`: plan, read the data, distil layer by layer, measure, save."""
 
 import time
+from dataclasses import asdict
 
 import torch
 from transformers import PreTrainedModel
 
-from ffn_surgery.checkpoint.load import Loader, weights_sha256
-from ffn_surgery.checkpoint.native import as_native
-from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.checkpoint.row_records import RowRecords
-from ffn_surgery.checkpoint.save import save
-from ffn_surgery.checkpoint.source import Source
-from ffn_surgery.config import INCIDENTAL, ConvertOptions
+from ffn_surgery.commands.inspect import planned
+from ffn_surgery.config import ConvertOptions
+from ffn_surgery.data.batch import count_tokens
+from ffn_surgery.data.dataset import StreamConfig
 from ffn_surgery.data.history import UsedRows
+from ffn_surgery.data.prefetch import spare_workers
+from ffn_surgery.data.stream import Stream
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.journal import Journal
-from ffn_surgery.memory import available_memory
-from ffn_surgery.precision import Dtypes, choose_device
-from ffn_surgery.products import fast_products
-from ffn_surgery.progress import log
-from ffn_surgery.report.samples import outputs, side_by_side
-from ffn_surgery.report.schema import Origin, Report, Stage, new_run_id, provenance
-from ffn_surgery.scratch import Scratch
+from ffn_surgery.evaluation.compare import compare
+from ffn_surgery.evaluation.samples import outputs
+from ffn_surgery.exporting.output import Output
+from ffn_surgery.exporting.row_records import RowRecords
+from ffn_surgery.exporting.save import save
+from ffn_surgery.exporting.targets import TARGETS
+from ffn_surgery.models.load import Loader, weights_sha256
+from ffn_surgery.models.source import Source
+from ffn_surgery.models.streaming import streaming_if_needed
+from ffn_surgery.recipe import RECIPE
+from ffn_surgery.report.schema import Origin, Report, SideBySide, Stage, new_run_id, provenance
+from ffn_surgery.runtime.device import choose_device, fast_products
+from ffn_surgery.runtime.distributed import ONE_PROCESS, World, launched_processes, processes_here
+from ffn_surgery.runtime.identity import identity
+from ffn_surgery.runtime.memory import available_memory
+from ffn_surgery.runtime.offload import Offload
+from ffn_surgery.runtime.precision import Dtypes
+from ffn_surgery.runtime.progress import log
+from ffn_surgery.runtime.step_cache import StepCache
 from ffn_surgery.surgery.distil import distil
-from ffn_surgery.surgery.estimate import least_disk
+from ffn_surgery.surgery.estimate import estimate, least_disk
 from ffn_surgery.surgery.plan import least_tokens, require_sites
-from ffn_surgery.surgery.streaming import streaming_if_needed
 from ffn_surgery.surgery.verify import check_mlps
-from ffn_surgery.tasks.batch import Demand, count_tokens
-from ffn_surgery.tasks.compare import compare
-from ffn_surgery.tasks.task import Prepare
-from ffn_surgery.team import SOLO, Team
-from ffn_surgery.training.launch import joined, launched_processes, processes_here
-
-# A run resumes even if these changed. The weights and the data count by their content.
-_MAY_DIFFER = INCIDENTAL | {"model", "revision", "data", "labels_are"}
-# The earliest release whose finished steps this one can go on from.
-_STEPS_OF_RELEASE = "0.6.0"
+from ffn_surgery.tasks.choose import choose_task
+from ffn_surgery.tasks.samples import Sample
+from ffn_surgery.training.launch import joined
 
 
 def run(options: ConvertOptions) -> Report:
     if launched_processes() == 1:
-        return _convert(options, choose_device(options.device), SOLO)
+        return _convert(options, choose_device(options.device), ONE_PROCESS)
     with joined(options.device) as cluster:
-        return _convert(options, cluster.device, cluster.team)
+        return _convert(options, cluster.device, cluster.world)
 
 
-def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Report:
+def _convert(options: ConvertOptions, device: torch.device, world: World) -> Report:
     started = time.monotonic()
     source = Source.locate(options.model, options.revision, options.trust_remote_code)
     if source.is_converted:
@@ -56,19 +59,21 @@ def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Repor
         )
     output = Output.checked(options.out, source)
     loader = Loader(source)
-    plan = loader.plan(options)
+    plan, options = planned(loader, options)
     require_sites(plan)
-    options = loader.budgeted(options)
-    task = loader.task(options)
+    task = choose_task(loader, options)
     memory = (options.memory or available_memory()) // processes_here()
-    cost = loader.estimate(plan, options.model_copy(update={"memory": memory}), device)
-    scratch, journal = Scratch(output.work, cost.weights_on_disk), Journal(output.journal, team)
-    demand = Demand.of(
-        options, "convert", least_tokens(plan), scratch=scratch, journal=journal, varied=True
+    cost = estimate(plan, loader, options.model_copy(update={"memory": memory}), device)
+    offload = Offload(output.work, cost.weights_on_disk)
+    cache, workers = (
+        StepCache(output.finished_steps, world),
+        world.on_main(lambda: spare_workers(device)),
     )
+    where = {"world": world, "workers": workers, "folder": output.work, "cache": cache}
+    stream = Stream(StreamConfig.of(options, "convert", least_tokens(plan), **where), {task: 1})
 
-    def fit(prepare: Prepare) -> tuple[PreTrainedModel, Dtypes, Report, UsedRows]:
-        original = loader.model(device, scratch)
+    def fit(samples: list[Sample]) -> tuple[PreTrainedModel, Dtypes, Report, UsedRows]:
+        original = loader.model(device, offload)
         dtypes = loader.dtypes(original)
         check_mlps(original, loader.probe.inputs, plan.sites)
         origin = Origin(
@@ -81,44 +86,45 @@ def _convert(options: ConvertOptions, device: torch.device, team: Team) -> Repor
         if plan.skipped:
             log(f"{len(plan.skipped)} other parts stay as they are; `inspect` says why.")
 
-        journal.depends_on(
-            origin.weights_sha256, _STEPS_OF_RELEASE, options.model_dump(exclude=_MAY_DIFFER)
-        )
+        cache.depends_on(origin.weights_sha256, identity(options), asdict(RECIPE))
         with fast_products(device):
-            corpus = prepare(original, team)
-        journal.depends_on([batch.inputs for batch in corpus.train])
-        how = dtypes, options.epochs, options.seed, scratch, journal, team
-        model, fits = distil(original, task, corpus.train, plan.sites, *how)
-        model = as_native(model, plan, loader.probe.inputs, dtypes)
+            data = stream.start(original)
+        for batch in data.batches:
+            cache.depends_on(batch.load())
+        how = dtypes, options.epochs, options.seed, offload, cache, world
+        model, fits = distil(original, task, data.batches, plan.sites, *how)
+        model = TARGETS[plan.format].model(model, plan, loader.probe.inputs, dtypes)
         stage = Stage(
             command="convert",
             run_id=new_run_id(),
-            processes=team.size,
-            tokens=count_tokens(corpus.train),
-            held_out_tokens=count_tokens(corpus.held_out),
-            after=compare(task, model, original, corpus.held_out, team),
+            processes=world.size,
+            tokens=count_tokens(data.batches),
+            held_out_tokens=count_tokens(data.held_out),
+            after=compare(task, model, original, data.held_out, world),
             blocks=tuple(fits),
-            samples=side_by_side(
-                corpus.samples, *(outputs(task, each, corpus.samples) for each in (original, model))
+            recipe=asdict(RECIPE),
+            samples=SideBySide.of(
+                samples, *(outputs(task, each, samples) for each in (original, model))
             ),
             seconds=time.monotonic() - started,
-            **corpus.account(),
+            **stream.account(),
             **provenance(options),
         )
-        return model, dtypes, Report(origin=origin, plan=plan, stages=(stage,)), corpus.rows
+        return model, dtypes, Report(origin=origin, plan=plan, stages=(stage,)), data.rows
 
     def finish(model: PreTrainedModel, dtypes: Dtypes, report: Report, rows: UsedRows) -> Report:
-        report = save(model, loader, report, dtypes, output, scratch=scratch)
+        report = save(model, loader, report, dtypes, output, offload=offload)
         RowRecords(output.work).write(report.last_fit.run_id, rows)
         output.publish(source.folder)
-        journal.discard()
+        cache.discard()
         return report
 
-    with output.claimed(team), scratch.trimmer.running():
-        prepare = task.read(demand)
-        team.each(lambda: output.require_space(least_disk(plan, loader.weights.dtype, cost)))
+    with output.claimed(world), offload.trimmer.running(), stream:
+        (dataset,) = stream.datasets
+        samples = task.samples(options.sample, dataset.layout, dataset.held_out)
+        world.all_gather(lambda: output.require_space(least_disk(plan, loader.weights.dtype, cost)))
         if cost.weights_on_disk:
             log("The weights do not fit in memory, so they are read from disk as they are needed.")
         with streaming_if_needed(device, 4 * (plan.parameters_before + plan.block_parameters)):
-            fitted = fit(prepare)
-        return team.first(lambda: finish(*fitted))
+            fitted = fit(samples)
+        return world.on_main(lambda: finish(*fitted))

@@ -1,20 +1,24 @@
 """`evaluate`: a converted model beside its original, or any other model alone."""
 
-from dataclasses import replace
-
-from ffn_surgery.checkpoint.load import Loader, weights_sha256
-from ffn_surgery.checkpoint.record import Converted
-from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import EvaluateOptions
+from ffn_surgery.data.batch import count_tokens
+from ffn_surgery.data.dataset import StreamConfig
 from ffn_surgery.data.history import History
+from ffn_surgery.data.prefetch import spare_workers
+from ffn_surgery.data.stream import Stream
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.precision import choose_device
-from ffn_surgery.progress import log, progress
+from ffn_surgery.evaluation.compare import measure
+from ffn_surgery.exporting.converted import Converted
+from ffn_surgery.models.load import Loader, weights_sha256
+from ffn_surgery.models.source import Source
 from ffn_surgery.report import doubts, limits
 from ffn_surgery.report.schema import Evaluation, provenance
-from ffn_surgery.tasks.batch import TEST_SET, count_tokens
-from ffn_surgery.tasks.compare import measure
-from ffn_surgery.team import SOLO
+from ffn_surgery.runtime.device import choose_device
+from ffn_surgery.runtime.progress import log, progress
+from ffn_surgery.tasks.choose import choose_task
+
+# Writing text is slow, and a model's own text has no published figure to match.
+_GENERATED_TOKENS = 32_768
 
 
 def run(options: EvaluateOptions) -> Evaluation:
@@ -28,17 +32,21 @@ def run(options: EvaluateOptions) -> Evaluation:
     converted = Converted.of(source) if source.is_converted else None
     original_loader = converted and converted.find_original(options.original)
     loader = converted.loader if converted else Loader(source)
-    task = loader.task(options)
+    task = choose_task(loader, options)
     history = converted.row_records.history(converted.report) if converted else History()
-    prepare = task.read(replace(TEST_SET, history=history))
+    tokens = options.tokens
+    if not options.data and "tokens" not in options.model_fields_set:
+        tokens = _GENERATED_TOKENS
+    config = StreamConfig("evaluate", tokens, history=history, workers=spare_workers(device))
 
-    original = (
-        converted.load_original(original_loader, device) if converted and original_loader else None
-    )
-    model = loader.model(device)
-    corpus = prepare(model if original is None else original, SOLO)
-    with progress("Evaluating", len(corpus.train)) as advance:
-        statistics = measure(task, model, original, corpus.train, advance=advance)
+    with Stream(config, {task: 1}) as stream:
+        original = None
+        if converted and original_loader:
+            original = converted.load_original(original_loader, device)
+        model = loader.model(device)
+        batches = stream.start(model if original is None else original).batches
+        with progress("Evaluating", len(batches)) as advance:
+            statistics = measure(task, model, original, batches, advance=advance)
 
     metrics = {name: each.value for name, each in statistics.items()}
     metrics["parameters"] = model.num_parameters()
@@ -53,15 +61,15 @@ def run(options: EvaluateOptions) -> Evaluation:
     )
     evaluation = Evaluation(
         task=task.name,
-        tokens=count_tokens(corpus.train),
-        examples=sum(batch.examples for batch in corpus.train),
-        labelled=sum(label is not None for batch in corpus.train for label in batch.labels),
+        tokens=count_tokens(batches),
+        examples=sum(batch.examples for batch in batches),
+        labelled=sum(label is not None for batch in batches for label in batch.labels),
         metrics=metrics,
         intervals={name: span for name, each in statistics.items() if (span := each.interval())},
         missed=limits.missed(metrics, options),
         weights_sha256=sha256,
         overlap_checked=is_ours and (history.is_whole or not options.data),
-        **corpus.account(),
+        **stream.account(),
         **provenance(options),
     )
     evaluation = report.checked(evaluation) if report else evaluation

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import torch
 
-from ffn_surgery.checkpoint.hub import Repository
-from ffn_surgery.checkpoint.load import weights_sha256
-from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.checkpoint.record import Converted
-from ffn_surgery.checkpoint.row_records import RowRecords
-from ffn_surgery.checkpoint.save import save
-from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.config import ExportOptions
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.precision import Dtypes
-from ffn_surgery.progress import log
+from ffn_surgery.exporting.converted import Converted
+from ffn_surgery.exporting.hub import Repository
+from ffn_surgery.exporting.output import Output
+from ffn_surgery.exporting.row_records import RowRecords
+from ffn_surgery.exporting.save import save
+from ffn_surgery.models.load import weights_sha256
+from ffn_surgery.models.source import Source
 from ffn_surgery.report.schema import Evaluation, Report, Stage, provenance
+from ffn_surgery.runtime.precision import Dtypes
+from ffn_surgery.runtime.progress import log
 from ffn_surgery.training.checkpoints import Checkpoint
 from ffn_surgery.training.finish import GIVE_BASE, on_cpu
 from ffn_surgery.training.state import Start
@@ -45,7 +45,7 @@ def run(options: ExportOptions) -> Report:
         output.require_space(
             report.plan.parameters_after * (dtype or loader.weights.dtype).itemsize
         )
-        with on_cpu(loader, checkpoint, report.plan, output) as (model, scratch):
+        with on_cpu(loader, checkpoint, report.plan, output) as (model, offload):
             sha256 = weights_sha256(model)
             if evaluation and evaluation.weights_sha256 != sha256:
                 raise SurgeryError(
@@ -62,7 +62,7 @@ def run(options: ExportOptions) -> Report:
                 **provenance(options),
             )
             dtypes = Dtypes(dtype, are_imposed=True) if dtype else loader.dtypes(model)
-            how = dtypes, output, options.max_shard_size, scratch
+            how = dtypes, output, options.max_shard_size, offload
             report = save(model, loader, report.followed_by(stage), *how)
         # First, so that the same command can be run again if it fails.
         if repository:

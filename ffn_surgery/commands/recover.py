@@ -3,16 +3,17 @@
 import gc
 import time
 
-from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.checkpoint.record import Converted
 from ffn_surgery.config import RecoverOptions
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.progress import log
+from ffn_surgery.exporting.converted import Converted
+from ffn_surgery.exporting.output import Output
 from ffn_surgery.report.schema import Report
+from ffn_surgery.runtime.progress import log
+from ffn_surgery.tasks.choose import choose_task
 from ffn_surgery.training.checkpoints import Checkpoints, require_own_checkpoints
 from ffn_surgery.training.finish import finish
 from ffn_surgery.training.launch import joined
-from ffn_surgery.training.logbook import require_own_log, require_trackers
+from ffn_surgery.training.metrics import require_own_log, require_trackers
 from ffn_surgery.training.recovery import Recovery
 
 
@@ -26,15 +27,15 @@ def run(options: RecoverOptions) -> Report:
     converted = Converted.open(options.converted, options)
     original = converted.find_original(options.original)
     output = Output.checked(options.out, converted.loader.source, original.source)
-    task = converted.loader.task(options)
+    task = choose_task(converted.loader, options)
 
     with (
         joined(options.device, options.tracker, output.work) as cluster,
-        output.claimed(cluster.team),
+        output.claimed(cluster.world),
     ):
-        cluster.team.first(lambda: require_own_work(output))
+        cluster.world.on_main(lambda: require_own_work(output))
         require_trackers(options.tracker, cluster)
-        checkpoints = Checkpoints(output.checkpoints, cluster.team, options.keep_checkpoints)
+        checkpoints = Checkpoints(output.checkpoints, cluster.world, options.keep_checkpoints)
         recovery = Recovery(
             options, converted, original, task, output, cluster, checkpoints, started
         )
@@ -44,7 +45,7 @@ def run(options: RecoverOptions) -> Report:
         if not state.best_step:
             log("No step beat the starting model, so it is kept. Try a lower --learning-rate.")
 
-        return cluster.team.first(lambda: finish(recovery, state, samples))
+        return cluster.world.on_main(lambda: finish(recovery, state, samples))
 
 
 def require_own_work(output: Output) -> None:

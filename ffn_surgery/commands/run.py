@@ -1,20 +1,19 @@
 """`run`: convert, recover, evaluate and export in turn, skipping what is finished."""
 
-from ffn_surgery.checkpoint.hub import Repository
-from ffn_surgery.checkpoint.load import Loader
-from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.checkpoint.record import Converted
-from ffn_surgery.checkpoint.source import Source
 from ffn_surgery.commands import convert, evaluate, export, recover
 from ffn_surgery.commands.steps import Steps
 from ffn_surgery.config import RunOptions
 from ffn_surgery.data.sources import is_local, open_table
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.progress import is_main_process, log
+from ffn_surgery.exporting.converted import Converted
+from ffn_surgery.exporting.hub import Repository
+from ffn_surgery.exporting.output import Output
+from ffn_surgery.models.load import Loader
+from ffn_surgery.models.source import Source
 from ffn_surgery.report import limits
 from ffn_surgery.report.schema import Evaluation, Report
-from ffn_surgery.tasks.causal_lm import CausalLM
-from ffn_surgery.tasks.layout import media_kinds
+from ffn_surgery.runtime.progress import is_main_process, log
+from ffn_surgery.tasks.choose import choose_task
 
 
 def run(options: RunOptions) -> Report | Evaluation | None:
@@ -62,7 +61,7 @@ def _check_later_steps(steps: Steps) -> None:
     limits.require_known(options["evaluate"])
     loader = Loader(source)
     for later in (options["recover"], options["evaluate"]):
-        task = loader.task(later)
+        task = choose_task(loader, later)
         if later.data and (is_local(later.data) or is_main_process()):
-            open_table(later, bool(media_kinds(loader.probe)), prose=isinstance(task, CausalLM))
+            open_table(later, bool(task.media), prose=task.packs_text)
     Repository.checked(options["export"], first.model)

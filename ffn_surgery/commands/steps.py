@@ -6,19 +6,23 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from ffn_surgery.checkpoint.output import Output, locked
-from ffn_surgery.commands import contents
-from ffn_surgery.config import INCIDENTAL, RunOptions, differences
+from ffn_surgery.config import RunOptions
 from ffn_surgery.data.sources import may_share_rows
 from ffn_surgery.errors import SurgeryError, explained, read_versioned
-from ffn_surgery.ownership import json_with, require_ours, write_whole
-from ffn_surgery.progress import is_main_process, log
+from ffn_surgery.exporting.output import Output, locked
+from ffn_surgery.runtime.identity import (
+    SHOWN,
+    bytes_in,
+    contents,
+    differences,
+    identity,
+    is_unchanged,
+)
+from ffn_surgery.runtime.ownership import json_with, require_ours, write_whole
+from ffn_surgery.runtime.progress import is_main_process, log
 
 _FORMAT_VERSION = 2
 _RESULTS = {"convert": "converted", "recover": "recovered", "evaluate": "evaluation.json"}
-# These change the report alone. A stamp of format 1 does not record them.
-_SHOWN = {"sample", "base_model"}
-_MAY_DIFFER = (INCIDENTAL - _SHOWN) | {"converted", "evaluation"}
 
 
 class Steps:
@@ -108,11 +112,12 @@ class Steps:
             stored = read_versioned(stamp, _FORMAT_VERSION)
             now, then = self._described(command), stored["options"]
             if stored["format_version"] == 1:
-                return differences(then, {name: now[name] for name in now if name not in _SHOWN})
+                # It records neither those options nor any contents.
+                return differences(then, {name: now[name] for name in now if name not in SHOWN})
             return differences(then, now) or "".join(
                 f"\n  {name}: {path} has been edited"
                 for name, path in self._local_paths(command).items()
-                if not contents.is_unchanged(path, stored["contents"][name])
+                if not is_unchanged(path, stored["contents"][name])
             )
 
     def _local_paths(self, command: str) -> dict[str, Path]:
@@ -121,14 +126,14 @@ class Steps:
 
     def _described(self, command: str) -> dict[str, Any]:
         paths = self._local_paths(command)
-        sizes = {f"bytes of {name}": contents.bytes_in(path) for name, path in paths.items()}
-        return self.options[command].model_dump(mode="json", exclude=_MAY_DIFFER) | sizes
+        sizes = {f"bytes of {name}": bytes_in(path) for name, path in paths.items()}
+        return identity(self.options[command], is_finished=True) | sizes
 
     def _stamp(self, command: str) -> Path:
         return self._output.steps / f"{command}.options.json"
 
     def _write_stamp(self, command: str) -> None:
-        records = {name: contents.record(path) for name, path in self._local_paths(command).items()}
+        records = {name: contents(path) for name, path in self._local_paths(command).items()}
         options = self._described(command)
         content = {"format_version": _FORMAT_VERSION, "options": options, "contents": records}
         write_whole(self._stamp(command), json.dumps(content, indent=2).encode())

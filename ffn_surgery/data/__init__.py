@@ -1,1 +1,1 @@
-"""Sources of rows, and how samples are drawn from them."""
+"""One way for all data: source, rows, selection, encoding, batches. Start at stream.py."""

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from ffn_surgery.data.columns import is_usual_name
-from ffn_surgery.data.lines import ROWS_TO_JUDGE_BY, lines
+from ffn_surgery.data.lines import first_rows, lines
 from ffn_surgery.errors import SurgeryError
 
 _ENTITY_TAG = re.compile(r"O|[BIESLU][-_]\S+")
@@ -18,7 +18,7 @@ _FIELD = re.compile(r"[^ \t\n]+")
 
 
 def is_conll(path: Path) -> bool:
-    head = [fields for _, fields in islice(_fields(path), ROWS_TO_JUDGE_BY)]
+    head = [fields for _, fields in first_rows(_fields(path))]
     words = list(filter(None, head))
     tags = [fields[-1] for fields in words if len(fields) == len(words[0]) > 1]
     if len(tags) <= 0.9 * len(words):

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ffn_surgery.data.columns import is_number, is_usual_name
-from ffn_surgery.data.lines import LONGEST_ROW, ROWS_TO_JUDGE_BY, lines, table_lines
+from ffn_surgery.data.lines import LONGEST_ROW, ROWS_TO_JUDGE_BY, first_rows, lines, table_lines
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.progress import log
+from ffn_surgery.runtime.progress import log
 
 _DELIMITERS = ",\t;|"
 # In one column, nothing but its length tells a cell of several lines from several rows.
@@ -184,7 +184,7 @@ def _dialect(path: Path, delimiter: str, tabs_expected: bool, most_rows: int | N
 
 
 def _layout_with(path: Path, dialect: _Dialect) -> _Layout | None:
-    if not (records := list(islice(_records(path, dialect), ROWS_TO_JUDGE_BY))):
+    if not (records := first_rows(_records(path, dialect))):
         return None
     start = _header_at(records)
     (line, header), head = records[start], [cells for _, cells in records[start + 1 :]]

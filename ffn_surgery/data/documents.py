@@ -1,5 +1,6 @@
-"""Running text from a source, for causal language models."""
+"""Running text from a source, and the passages in which it is sampled."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import reduce
@@ -7,11 +8,18 @@ from typing import Any, NamedTuple
 
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.columns import text_of, why_blank
-from ffn_surgery.data.deck import Fingerprint
-from ffn_surgery.data.left_out import EMPTY, LeftOut
-from ffn_surgery.data.passages import join_lines, passages
-from ffn_surgery.data.sample import CHARACTERS_AT_ONCE
+from ffn_surgery.data.left_out import EMPTY, REPEAT, LeftOut
+from ffn_surgery.data.lines import CHARACTERS_AT_ONCE
+from ffn_surgery.data.sampler import Fingerprint
 from ffn_surgery.data.sources import open_table
+
+# About 2,000 tokens of English: enough for long windows, too few for one book to fill a sample.
+PASSAGE_CHARACTERS = 8192
+
+# Shorter lines, such as a closing brace, repeat by nature.
+_SHORTEST_REPEAT = 40
+_LINES_REMEMBERED = 1_000_000
+_BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)")
 
 
 class Benchmark(NamedTuple):
@@ -42,7 +50,7 @@ def _documents(
     texts: Iterable[str], lines: bool, prefix: str, skips: Counter[str]
 ) -> Iterator[str]:
     filled = (prefix + text for text in texts if text.strip())
-    return join_lines(map(str.rstrip, filled), skips) if lines else filled
+    return _joined_lines(map(str.rstrip, filled), skips) if lines else filled
 
 
 def documents(options: DataOptions, tokenizer: Any, left_out: LeftOut) -> Iterator[str]:
@@ -68,3 +76,51 @@ def benchmark(
     cut = [p for each in _documents(kept, lines, options.prefix, Counter()) for p in passages(each)]
     read = reduce(Fingerprint.plus, map(str.encode, cut), Fingerprint())
     return Benchmark("\n\n".join(rows), cut, str(read) if characters > 0 else None)
+
+
+def _joined_lines(lines: Iterable[str], skipped: Counter[str]) -> Iterator[str]:
+    """Join lines into passages. Repeats are dropped, or they would be both fitted and held out."""
+    seen: set[int] = set()
+    passage: list[str] = []
+    size = 0
+    for line in lines:
+        if len(line) >= _SHORTEST_REPEAT:
+            if hash(line) in seen:
+                skipped[REPEAT] += 1
+                continue
+            if len(seen) == _LINES_REMEMBERED:
+                seen.clear()
+            seen.add(hash(line))
+        if passage and size + len(line) > PASSAGE_CHARACTERS:
+            yield "\n".join(passage)
+            passage, size = [], 0
+        passage.append(line)
+        size += len(line) + 1
+    if passage:
+        yield "\n".join(passage)
+
+
+def passages(document: str) -> Iterator[str]:
+    """Cut a long document, before a space where there is one."""
+    start = 0
+    while len(document) - start > PASSAGE_CHARACTERS:
+        limit = start + PASSAGE_CHARACTERS
+        space = document.rfind(" ", limit - PASSAGE_CHARACTERS // 8, limit)
+        end = space if space > 0 else limit
+        yield document[start:end]
+        start = end
+    yield document[start:]
+
+
+def pieces(text: str) -> Iterator[tuple[str, str]]:
+    """For a tokenizer to take one at a time: what leads up to each, and the piece itself.
+
+    They are cut between two words where there are any, since no token spans that.
+    """
+    start = 0
+    while start < len(text):
+        limit = start + CHARACTERS_AT_ONCE // 4
+        gap = _BETWEEN_WORDS.search(text, limit, start + CHARACTERS_AT_ONCE)
+        end = gap.start() if gap else start + CHARACTERS_AT_ONCE
+        yield text[max(0, start - 256) : start], text[start:end]
+        start = end

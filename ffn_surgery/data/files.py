@@ -2,14 +2,13 @@
 
 import glob
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ffn_surgery.data.conll import conll_rows, is_conll
 from ffn_surgery.data.delimited import delimited_rows, has_header
 from ffn_surgery.data.json_rows import json_rows
-from ffn_surgery.data.lines import COMPRESSED, ROWS_TO_JUDGE_BY, lines
+from ffn_surgery.data.lines import COMPRESSED, first_rows, lines
 from ffn_surgery.data.media import is_media, kind_of_file
 from ffn_surgery.errors import SurgeryError, explained
 
@@ -51,7 +50,7 @@ def layout_of(path: Path) -> str:
 
 def require_one_text_a_line(path: Path) -> None:
     """Otherwise a label, or a translation, would be read as a part of the text."""
-    head = [line.strip() for line in islice(lines(path), ROWS_TO_JUDGE_BY) if line.strip()]
+    head = [line.strip() for line in first_rows(lines(path)) if line.strip()]
     if sum("\t" in line for line in head) > 0.9 * len(head):
         raise SurgeryError(
             f"{path} has columns, parted by tabs, but no header that names them.",
@@ -90,7 +89,7 @@ def with_paths(row: Row, folder: Path) -> Row:
 def dataset_rows(dataset: Any) -> Iterator[Row]:
     """Media stay undecoded."""
     coded = {name: each for name, each in (dataset.features or {}).items() if _is_coded(each)}
-    for table in dataset.with_format("arrow").iter(batch_size=200):
+    for table in dataset.with_format("arrow").iter(batch_size=32):
         for stored in table.to_pylist():
             yield _flattened(stored | {name: _decoded(stored[name], coded[name]) for name in coded})
 

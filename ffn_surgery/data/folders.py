@@ -12,7 +12,7 @@ from typing import Self
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.files import Row, file_rows, format_of, with_paths
 from ffn_surgery.data.left_out import LeftOut
-from ffn_surgery.data.lines import ROWS_TO_JUDGE_BY
+from ffn_surgery.data.lines import first_rows
 from ffn_surgery.data.media import is_media, kind_of_file
 from ffn_surgery.data.splits import SPLITS, choose_split, split_named, splits_of
 from ffn_surgery.data.walk import files_under
@@ -117,7 +117,7 @@ def _is_media(path: Path) -> bool:
 def _lists_media(table: Path) -> bool:
     """Whether its first rows hold pictures or clips, or name ones that are there."""
     with suppress(SurgeryError):
-        rows = (with_paths(row, table.parent) for row in islice(file_rows(table), ROWS_TO_JUDGE_BY))
+        rows = (with_paths(row, table.parent) for row in first_rows(file_rows(table)))
         cells = (cell for row in rows for cell in row.values() if is_media(cell))
         return any(not isinstance(cell, Path) or cell.is_file() for cell in cells)
     return False

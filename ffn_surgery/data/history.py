@@ -36,10 +36,6 @@ def telling_lines(passage: str) -> list[str]:
     ]
 
 
-def line_digests(passages: Iterable[str]) -> set[int]:
-    return {cell_digest(line) for passage in passages for line in telling_lines(passage)}
-
-
 class Digests:
     """A set, in eight bytes a member."""
 
@@ -56,6 +52,11 @@ class Digests:
 class UsedRows:
     fitted: Digests = field(default_factory=Digests)
     held_out: Digests = field(default_factory=Digests)
+
+    @classmethod
+    def joined(cls, parts: Sequence["UsedRows"]) -> "UsedRows":
+        arrays = zip(*((part.fitted.array, part.held_out.array) for part in parts), strict=True)
+        return cls(*(Digests(np.concatenate(each)) for each in arrays))
 
     @property
     def checksum(self) -> int:

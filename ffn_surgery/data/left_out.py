@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ffn_surgery.progress import log
+from ffn_surgery.runtime.progress import log
 
 EMPTY = "it is empty"
 REPEAT = "it repeats another row"
@@ -18,7 +18,14 @@ class LeftOut:
 
     rows: Counter[str] = field(default_factory=Counter)
     files: Counter[str] = field(default_factory=Counter)
+    truncated: int = 0
     _examples: dict[str, Path] = field(default_factory=dict)
+
+    def add(self, other: "LeftOut") -> "LeftOut":
+        self.rows.update(other.rows)
+        self.files.update(other.files)
+        self.truncated += other.truncated
+        return self
 
     def file(self, path: Path, reason: str) -> None:
         self.files[reason] += 1

@@ -1,7 +1,7 @@
 """The lines of a text file, in whatever encoding and compression it was saved."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from importlib import import_module
 from itertools import islice
@@ -11,11 +11,13 @@ from typing import IO, Any
 import chardet
 
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.progress import log
+from ffn_surgery.runtime.progress import log
 
 # In characters. What is read in one piece takes a few times its size in memory.
 LONGEST_ROW = 1 << 28
-ROWS_TO_JUDGE_BY = 200
+ROWS_TO_JUDGE_BY, _CHARACTERS_TO_JUDGE_BY = 200, 1 << 20
+# A tokenizer takes about a hundred bytes for each character, so it is given no more of one row.
+CHARACTERS_AT_ONCE = 1 << 18
 # By name, since a checkout also runs on Python 3.12, which has no zstd.
 COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "compression.zstd"}
 
@@ -45,6 +47,16 @@ def lines(path: Path) -> Iterator[str]:
         raise SurgeryError(
             f"{path} is not {encoding} throughout: see {near!r}.", _SAVE_AS_UTF8
         ) from None
+
+
+def first_rows[Item](rows: Iterable[Item]) -> list[Item]:
+    """Enough to judge a source by. Of very long ones, that is only a few."""
+    head, room = [], _CHARACTERS_TO_JUDGE_BY
+    for row in islice(rows, ROWS_TO_JUDGE_BY):
+        head.append(row)
+        if (room := room - len(repr(row))) < 0 and len(head) >= 8:
+            break
+    return head
 
 
 def table_lines(path: Path) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -23,7 +23,7 @@ from ffn_surgery.data.files import (
 )
 from ffn_surgery.data.folders import Folder
 from ffn_surgery.data.left_out import LeftOut
-from ffn_surgery.data.lines import COMPRESSED, ROWS_TO_JUDGE_BY
+from ffn_surgery.data.lines import COMPRESSED, first_rows
 from ffn_surgery.data.splits import choose_split, split_named
 from ffn_surgery.errors import SurgeryError, explained
 
@@ -84,7 +84,7 @@ def open_table(
         rows = _of_one_split(read, options, left_out.rows)
     else:
         rows, lines = _dataset(source, options)
-    if not (head := list(islice(rows, ROWS_TO_JUDGE_BY))):
+    if not (head := first_rows(rows)):
         raise no_text(source)
     return DataTable(chain(head, rows), Columns(head, source), lines)
 
@@ -117,7 +117,7 @@ def _local(
 def _of_one_split(read: _Read, options: DataOptions, skipped: Counter[str]) -> Iterator[Row]:
     """A column named `split` divides a table, as folders divide files."""
     rows = spelt_alike(read(skipped))
-    head = list(islice(rows, ROWS_TO_JUDGE_BY))
+    head = first_rows(rows)
     column = Columns(head, "").find("split") or ""
 
     def split_of(row: Row) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.media import kind_of_file
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.progress import log
+from ffn_surgery.runtime.progress import log
 
 SPLITS = {
     "train": ("train", "training"),

@@ -6,17 +6,17 @@ them matter. Each choice is among a few random candidates, so odd text cannot ta
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import batched
 from typing import Any
 
-from ffn_surgery.data.selection import Drawn
-from ffn_surgery.data.tokens import Encode
+from ffn_surgery.data.files import Row
+from ffn_surgery.recipe import RECIPE
 
 type Ids = Sequence[int]
 
-_CANDIDATES, _TEXTS_AT_ONCE = 64, 256
-# Otherwise a row of one rare word would always win.
-_ROW_COST = 3
+
+_TEXTS_AT_ONCE = 32
 
 
 class Variety:
@@ -25,7 +25,9 @@ class Variety:
 
     def novelty(self, ids: Ids) -> float:
         """For each token spent."""
-        return sum(1 / (1 + self._texts_with[each]) for each in set(ids)) / (len(ids) + _ROW_COST)
+        return sum(1 / (1 + self._texts_with[each]) for each in set(ids)) / (
+            len(ids) + RECIPE.variety_row_cost
+        )
 
     def add(self, ids: Ids) -> None:
         self._texts_with.update(set(ids))
@@ -39,8 +41,8 @@ def varied_first(texts: Sequence[Ids], tokens: int) -> list[int]:
     variety, owed = Variety(), 0.0
     chosen: list[int] = []
     others: list[int] = []
-    for start in range(0, len(texts), _CANDIDATES):
-        group = range(start, min(start + _CANDIDATES, len(texts)))
+    for start in range(0, len(texts), RECIPE.variety_candidates):
+        group = range(start, min(start + RECIPE.variety_candidates, len(texts)))
         owed += share * sum(len(texts[index]) for index in group)
         for index in sorted(group, key=lambda index: -variety.novelty(texts[index])):
             if owed > 0:
@@ -52,14 +54,14 @@ def varied_first(texts: Sequence[Ids], tokens: int) -> list[int]:
     return chosen + others
 
 
-def varied_rows(pool: list[Drawn], columns: list[str], encode: Encode, tokens: int) -> list[Drawn]:
-    """`pool` in the order of `varied_first`, by the text of these columns."""
+def varied_rows(
+    rows: Iterable[Row], columns: list[str], encode: Callable[[list[str]], Any], tokens: int
+) -> list[int]:
+    """The order of `varied_first`, by the text of these columns."""
 
     def words(cell: Any) -> list[Any]:
         return cell if isinstance(cell, list) else str(cell or "").split()
 
-    texts = [" ".join(str(w) for name in columns for w in words(row.get(name))) for _, row in pool]
-    ids: list[Ids] = []
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        ids += (array("i", each) for each in encode(texts[start : start + _TEXTS_AT_ONCE]))
-    return [pool[index] for index in varied_first(ids, tokens)]
+    texts = (" ".join(str(w) for name in columns for w in words(row.get(name))) for row in rows)
+    groups = (encode([*group]) for group in batched(texts, _TEXTS_AT_ONCE))
+    return varied_first([array("i", ids) for group in groups for ids in group], tokens)

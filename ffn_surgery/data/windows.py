@@ -4,16 +4,16 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from ffn_surgery.data.batch import NO_TARGET, Batch
 from ffn_surgery.data.variety import Variety
-
-# Short windows show more documents for the same tokens. Long ones cover every position.
-_SHORT_SHARES = {128: 0.45, 256: 0.35}
-_LONG_SHARE = 0.2
+from ffn_surgery.recipe import RECIPE
 
 
 def windows(
@@ -34,7 +34,9 @@ def windows(
     tokens = min(tokens, len(stream))
     start = torch.tensor(opening, dtype=torch.long)
     shares: dict[int, float] = defaultdict(float)
-    for length, share in (*(_SHORT_SHARES.items() if short else ()), (max_length, _LONG_SHARE)):
+    shorter = RECIPE.short_windows if short else ()
+    # Long windows cover every position.
+    for length, share in (*shorter, (max_length, round(1 - sum(share for _, share in shorter), 9))):
         shares[min(length, max_length)] += share
     used: Counter[int] = Counter()
     variety = Variety()
@@ -84,6 +86,20 @@ def benchmark_windows(
     per_batch = max(1, batch_tokens // len(rows[0]))
     for first in range(0, count, per_batch):
         yield padded([torch.cat([start, row]) for row in rows[first : first + per_batch]])
+
+
+def window_batches(cut: Iterable[tuple[Tensor, Tensor]]) -> list[Batch]:
+    return [window_batch(ids, mask, index) for index, (ids, mask) in enumerate(cut)]
+
+
+def window_batch(ids: Tensor, mask: Tensor, seed: int = 0) -> Batch:
+    """Windows are padded at the end, so a position has a target if the next one is real."""
+    targets = ids.roll(-1, 1).masked_fill(~functional.pad(mask[:, 1:], (0, 1)), NO_TARGET)
+
+    def load() -> dict[str, Any]:
+        return {"input_ids": ids, "attention_mask": mask.long(), "use_cache": False}
+
+    return Batch(load, len(ids), int(mask.sum()), not mask.all(), mask, targets, seed=seed)
 
 
 def padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -6,30 +6,25 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.fit.balance import balanced, thinned
-from ffn_surgery.fit.caution import OPEN_ENDED, Caution
 from ffn_surgery.fit.inherit import inherit
 from ffn_surgery.fit.problem import CHUNK_ROWS, MLP, Rows, metric_root, relative_error
 from ffn_surgery.fit.refine import refine
 from ffn_surgery.fit.select import select
 from ffn_surgery.fit.solve import NormalEquations
 from ffn_surgery.modeling_swiglu import GATES, SwiGLU
-from ffn_surgery.progress import Advance
-from ffn_surgery.scratch import IN_MEMORY, Scratch
-
-_VALIDATION_SHARE = 0.05
-_LEAST_BOLDNESS = 0.25
-# Enough to rank the units and start the down projection. Refinement uses every row.
-SOLVE_ROWS_PER_UNIT = 12
+from ffn_surgery.recipe import RECIPE, Regularization
+from ffn_surgery.runtime.offload import IN_MEMORY, Offload
+from ffn_surgery.runtime.progress import Advance
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Settings:
     """Given a `budget`, the tokens that were read, the rows are first balanced up to that many."""
 
     width: int
     epochs: float
     gate: str = "swiglu"
-    caution: Caution = OPEN_ENDED
+    regularization: Regularization = RECIPE.open_ended
     budget: int = 0
 
 
@@ -49,45 +44,44 @@ def fit_block(
     rows: Rows,
     metric: Tensor,
     leverage: Tensor,
-    recipe: Recipe,
+    settings: Settings,
     generator: torch.Generator,
-    scratch: Scratch = IN_MEMORY,
+    offload: Offload = IN_MEMORY,
     advance: Advance = lambda share: None,
 ) -> Fitted:
     """`metric` is (d, d) and says which output errors matter. `advance` sums to 1.
 
     `leverage` says for each unit how much more than that its output matters when it fires.
     """
-    device, caution = mlp.first.device, recipe.caution
+    device, regularization = mlp.first.device, settings.regularization
     # Neighbouring rows are alike, so the validation rows are one run, not a random draw.
-    split = len(rows) - max(1, min(CHUNK_ROWS, int(len(rows) * _VALIDATION_SHARE)))
+    split = len(rows) - max(1, min(CHUNK_ROWS, int(len(rows) * RECIPE.validation_share)))
     train, validation = rows[:split], rows[split:].to(device)
-    if recipe.budget:
-        train = thinned(train, caution.most_rows_per_unit * len(mlp.first), generator, scratch)
-        train = balanced(mlp, train, recipe.budget, generator, scratch)
-    root = metric_root(metric.to(device), caution.metric_damping)
+    if settings.budget:
+        if most := regularization.most_rows_per_unit:
+            train = thinned(train, most * len(mlp.first), generator, offload)
+        train = balanced(mlp, train, settings.budget, generator, offload)
+    root = metric_root(metric.to(device), regularization.metric_damping)
 
-    start = solved_block(mlp, train, root, leverage.to(device), recipe, generator, scratch)
-    # A block that lost few units starts near its optimum, so its steps are smaller.
-    lost = 1 - recipe.width / len(mlp.first)
-    boldness = caution.boldness * min(1.0, 3 * lost + _LEAST_BOLDNESS**2) ** 0.5
-    damping = caution.unseen_activity
+    start = solved_block(mlp, train, root, leverage.to(device), settings, generator, offload)
+    lost = 1 - settings.width / len(mlp.first)
+    rate_scale = regularization.rate_scale * min(1.0, 3 * lost + RECIPE.least_rate_scale**2) ** 0.5
     block = refine(
         start,
         train,
         validation,
         root,
-        recipe.epochs,
-        boldness,
-        damping,
+        settings.epochs,
+        rate_scale,
+        regularization.unseen_activity,
         generator,
-        scratch,
+        offload,
         advance,
     )
     mean_up = validation.mean(block.gated.up_proj(validation.inputs))
 
     def ungated(x: Tensor) -> Tensor:
-        return block.down_proj(GATES[recipe.gate](block.gated.gate_proj(x)) * mean_up)
+        return block.down_proj(GATES[settings.gate](block.gated.gate_proj(x)) * mean_up)
 
     errors = (relative_error(each, validation, root) for each in (start, block, ungated))
     return Fitted(block.requires_grad_(False), *errors)
@@ -98,26 +92,28 @@ def solved_block(
     train: Rows,
     root: Tensor,
     leverage: Tensor,
-    recipe: Recipe,
+    settings: Settings,
     generator: torch.Generator,
-    scratch: Scratch = IN_MEMORY,
+    offload: Offload = IN_MEMORY,
 ) -> SwiGLU:
     """Steps 1 to 3."""
     features, hidden = mlp.second.shape
     bias, down_bias = mlp.first_bias is not None, mlp.second_bias is not None
-    few = train.sample(max(CHUNK_ROWS, 2 * features), generator, scratch).to(root.device)
-    units = inherit(mlp, few, recipe.gate)
+    few = train.sample(max(CHUNK_ROWS, 2 * features), generator, offload).to(root.device)
+    units = inherit(mlp, few, settings.gate)
     # With less of a prior, the solve needs more rows.
-    solve_rows = SOLVE_ROWS_PER_UNIT * hidden * (2 if recipe.budget else 1)
-    sample = train.sample(max(2 * CHUNK_ROWS, solve_rows), generator, scratch)
-    equations = NormalEquations.gather(units, sample, mlp.second, down_bias, recipe.caution)
-    kept = select(equations, root, recipe.width, leverage)
+    solve_rows = RECIPE.solve_rows_per_unit * hidden * (2 if settings.budget else 1)
+    sample = train.sample(max(2 * CHUNK_ROWS, solve_rows), generator, offload)
+    equations = NormalEquations.gather(
+        units, sample, mlp.second, down_bias, settings.regularization
+    )
+    kept = select(equations, root, settings.width, leverage)
     down_weight, down_offset = equations.solve(kept)
 
     state = {f"gated.{name}": value[kept] for name, value in units.state_dict().items()}
     state["down_proj.weight"] = down_weight.contiguous()
     if down_bias:
         state["down_proj.bias"] = down_offset
-    block = SwiGLU(features, recipe.width, bias, down_bias, recipe.gate, device="meta")
+    block = SwiGLU(features, settings.width, bias, down_bias, settings.gate, device="meta")
     block.load_state_dict(state, assign=True)
     return block

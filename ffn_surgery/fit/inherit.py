@@ -9,11 +9,9 @@ from torch import Tensor
 from ffn_surgery.fit.problem import MLP, Rows
 from ffn_surgery.fit.solve import ridge_for
 from ffn_surgery.modeling_swiglu import GATES, GatedProjection
+from ffn_surgery.recipe import RECIPE
 
 _GELU_SLOPE = 1.702
-_RELU_SHARPNESS = 12.0
-# A fitted form is less sure beyond the data, so it must win by this share of the units' energy.
-_MARGIN = 0.01
 _UNITS_TO_CHOOSE_BY = 256
 
 
@@ -40,7 +38,7 @@ def inherit(mlp: MLP, rows: Rows, gate: str = "swiglu") -> GatedProjection:
     spread = z.std(0)
     ones = torch.ones_like(spread)
     # The floor keeps the slope of a dead or constant unit finite.
-    sharp = _RELU_SHARPNESS / spread.clamp(min=max(0.05 * float(spread.mean()), 1e-3))
+    sharp = RECIPE.relu_sharpness / spread.clamp(min=max(0.05 * float(spread.mean()), 1e-3))
     # Every other row is centred, so that a unit which is silent here is right when it fires.
     z[::2] -= z.mean(0)
     wanted = mlp.activation(z.clone())
@@ -57,7 +55,7 @@ def inherit(mlp: MLP, rows: Rows, gate: str = "swiglu") -> GatedProjection:
         yield _Form(slope, (ay * bb - by * ab) / determinant, (by * aa - ay * ab) / determinant)
 
     some = slice(None, None, max(1, len(weight) // _UNITS_TO_CHOOSE_BY))
-    margin = _MARGIN * float(rows.mean(wanted[:, some].square()).sum())
+    margin = RECIPE.form_margin * float(rows.mean(wanted[:, some].square()).sum())
 
     def error(form: _Form) -> float:
         gated = GATES[gate](form.slope * z[:, some]) / form.slope

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ffn_surgery.scratch import IN_MEMORY, Scratch
+from ffn_surgery.runtime.offload import IN_MEMORY, Offload
 
 CHUNK_ROWS = 4096
 
@@ -42,8 +42,8 @@ class Rows:
     weights: Tensor
 
     @staticmethod
-    def joined(parts: Iterable["Rows"], scratch: Scratch) -> "Rows":
-        return Rows(*scratch.joined((p.inputs, p.targets, p.weights) for p in parts))
+    def joined(parts: Iterable["Rows"], offload: Offload) -> "Rows":
+        return Rows(*offload.joined((p.inputs, p.targets, p.weights) for p in parts))
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -57,19 +57,19 @@ class Rows:
     def chunks(self, device: torch.device | None = None) -> Iterator["Rows"]:
         return (self[i : i + CHUNK_ROWS].to(device) for i in range(0, len(self), CHUNK_ROWS))
 
-    def gathered(self, indices: Tensor, scratch: Scratch) -> "Rows":
-        """In memory, from rows that may be in `scratch`."""
+    def gathered(self, indices: Tensor, offload: Offload) -> "Rows":
+        """In memory, from rows that may be in `offload`."""
         columns = self.inputs, self.targets, self.weights
-        return Rows(*(scratch.gathered(column, indices) for column in columns))
+        return Rows(*(offload.gathered(column, indices) for column in columns))
 
-    def copied(self, indices: Tensor, scratch: Scratch) -> "Rows":
-        parts = (self.gathered(chunk, scratch) for chunk in indices.split(CHUNK_ROWS))
-        return Rows.joined(parts, scratch)
+    def copied(self, indices: Tensor, offload: Offload) -> "Rows":
+        parts = (self.gathered(chunk, offload) for chunk in indices.split(CHUNK_ROWS))
+        return Rows.joined(parts, offload)
 
     def sample(
-        self, count: int, generator: torch.Generator, scratch: Scratch = IN_MEMORY
+        self, count: int, generator: torch.Generator, offload: Offload = IN_MEMORY
     ) -> "Rows":
-        return self.copied(torch.randperm(len(self), generator=generator)[:count], scratch)
+        return self.copied(torch.randperm(len(self), generator=generator)[:count], offload)
 
     def mean(self, values: Tensor) -> Tensor:
         """The weighted mean of (n, k) values."""

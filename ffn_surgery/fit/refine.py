@@ -6,21 +6,20 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from ffn_surgery.fit.coordinates import Coordinates
+from ffn_surgery.fit.optimizer import UnitAdam
 from ffn_surgery.fit.problem import CHUNK_ROWS, Rows, relative_error
-from ffn_surgery.fit.stepper import Stepper
+from ffn_surgery.fit.schedule import rate_factor
 from ffn_surgery.modeling_swiglu import SwiGLU
-from ffn_surgery.products import rough_products
-from ffn_surgery.progress import Advance
-from ffn_surgery.schedule import rate_factor
-from ffn_surgery.scratch import Scratch
+from ffn_surgery.recipe import RECIPE
+from ffn_surgery.runtime.device import rough_products
+from ffn_surgery.runtime.offload import Offload
+from ffn_surgery.runtime.progress import Advance
 
-_BATCH_ROWS = 512
-_ROWS_AT_ONCE = 32 * _BATCH_ROWS
+_ROWS_AT_ONCE = 1 << 14
 _LEAST_STEPS = 5
-# With few rows, the steps overshoot. A part of the way is then still a gain.
-_SHARES_OF_THE_WAY = 1.0, 0.85, 0.7, 0.5, 0.3, 0.15, 0.05
 
 
 @torch.no_grad()
@@ -30,32 +29,35 @@ def refine(
     validation: Rows,
     root: Tensor,
     epochs: float,
-    boldness: float,
+    rate_scale: float,
     damping: float,
     generator: torch.Generator,
-    scratch: Scratch,
+    offload: Offload,
     advance: Advance,
 ) -> SwiGLU:
     """The refined block, or `start` if the validation rows speak against any change.
 
-    `boldness` scales every rate, and `damping` is the Stepper's.
+    `rate_scale` scales every rate, and `damping` is the optimizer's.
     """
     device = root.device
-    sample = train.sample(max(2 * CHUNK_ROWS, 4 * len(root)), generator, scratch).to(device)
+    sample = train.sample(max(2 * CHUNK_ROWS, 4 * len(root)), generator, offload).to(device)
     coordinates = Coordinates(start, sample, root)
     origin = coordinates.enter(start)
     block = copy.deepcopy(origin)
-    stepper = Stepper(block, coordinates.rows(sample), damping)
-    train = Rows.joined(map(coordinates.rows, train.chunks(device)), scratch)
+    optimizer = UnitAdam(block, coordinates.rows(sample), damping, rate_scale)
+    train = Rows.joined(map(coordinates.rows, train.chunks(device)), offload)
 
-    steps = max(_LEAST_STEPS, math.ceil(epochs * len(train) / _BATCH_ROWS))
-    batches = _batches(train, device, generator, scratch)
-    for step, rows in zip(range(steps), batches, strict=False):
+    steps = max(_LEAST_STEPS, math.ceil(epochs * len(train) / RECIPE.refine_batch_rows))
+    batches = _batches(train, device, generator, offload)
+    schedule = LambdaLR(optimizer, lambda step: rate_factor(step, steps))
+    for _, rows in zip(range(steps), batches, strict=False):
         with torch.enable_grad():
             with rough_products(device):
                 outputs = block(rows.inputs)
             outputs.backward((outputs.detach() - rows.targets) * rows.weights[:, None] / len(rows))
-        stepper.step(boldness * rate_factor(step, steps))
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
         advance(1 / steps)
 
     best = _part_of_the_way(origin, block, coordinates.rows(validation))
@@ -64,7 +66,7 @@ def refine(
 
 def _part_of_the_way(origin: SwiGLU, end: SwiGLU, validation: Rows) -> SwiGLU:
     best, least = origin, relative_error(origin, validation)
-    for share in _SHARES_OF_THE_WAY:
+    for share in RECIPE.shares_of_the_way:
         candidate = copy.deepcopy(origin)
         for weight, last in zip(candidate.parameters(), end.parameters(), strict=True):
             weight.lerp_(last, share)
@@ -77,7 +79,7 @@ def _part_of_the_way(origin: SwiGLU, end: SwiGLU, validation: Rows) -> SwiGLU:
 
 
 def _batches(
-    train: Rows, device: torch.device, generator: torch.Generator, scratch: Scratch
+    train: Rows, device: torch.device, generator: torch.Generator, offload: Offload
 ) -> Iterator[Rows]:
     """Shuffled epochs without end. The rows may be on disk, so many are read at once, in order."""
 
@@ -86,5 +88,5 @@ def _batches(
 
     while True:
         for group in shuffled(len(train), _ROWS_AT_ONCE):
-            rows = train.gathered(group.sort().values, scratch).to(device)
-            yield from (rows[batch] for batch in shuffled(len(rows), _BATCH_ROWS))
+            rows = train.gathered(group.sort().values, offload).to(device)
+            yield from (rows[batch] for batch in shuffled(len(rows), RECIPE.refine_batch_rows))

@@ -4,21 +4,19 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.fit.solve import NormalEquations
-
-_UNITS_PER_STEP = 32
+from ffn_surgery.recipe import RECIPE
 
 
 def select(equations: NormalEquations, root: Tensor, width: int, leverage: Tensor) -> Tensor:
     """The indices of `width` units, in order. `root` is the root of the output's metric."""
-    gram, cross = equations.with_ridge(equations.caution.unseen_activity)
+    gram, cross = equations.with_ridge(equations.regularization.unseen_activity)
     gram = torch.linalg.cholesky(gram)
     inverse = torch.cholesky_inverse(gram)
     del gram
-    factors = leverage**equations.caution.leverage_power
+    factors = leverage**equations.regularization.leverage_power
     solution = inverse @ cross @ root.double()
     alive = torch.ones(len(inverse), dtype=torch.bool, device=inverse.device)
-    # Two near-copies each look free to drop, so a narrow block drops fewer at a time.
-    step = max(1, min(_UNITS_PER_STEP, len(inverse) // 64))
+    step = max(1, min(RECIPE.units_dropped_at_once, len(inverse) // 64))
     for surplus in range(len(inverse) - width, 0, -step):
         # The rise in error if a unit goes and all the others are fitted again.
         cost = factors * solution.norm(dim=1).square() / inverse.diagonal()

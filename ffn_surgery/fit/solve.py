@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ffn_surgery.fit.caution import OPEN_ENDED, Caution
 from ffn_surgery.fit.problem import Rows
+from ffn_surgery.recipe import RECIPE, Regularization
 
 _ROUNDING = 1e-8
 _BAND = 512
@@ -29,7 +29,7 @@ class NormalEquations:
     target_mean: Tensor
     prior: Tensor
     rows: int
-    caution: Caution
+    regularization: Regularization
 
     @classmethod
     def gather(
@@ -38,7 +38,7 @@ class NormalEquations:
         rows: Rows,
         prior: Tensor,
         intercept: bool,
-        caution: Caution = OPEN_ENDED,
+        regularization: Regularization = RECIPE.open_ended,
     ) -> Self:
         """`prior` is the original second matrix, (d, units)."""
         features, hidden = prior.shape
@@ -61,11 +61,12 @@ class NormalEquations:
         gram.addr_(unit_sum, offset, alpha=-1)
         # If the rows are all alike, what is left is rounding error. This outweighs it.
         gram.diagonal().add_(_ROUNDING * rows.weights.sum() * shift.square().mean())
-        return cls(gram, cross, shift + offset, target_mean.double(), prior.T, len(rows), caution)
+        means = shift + offset, target_mean.double()
+        return cls(gram, cross, *means, prior.T, len(rows), regularization)
 
     def with_ridge(self, share: float = 0.0) -> tuple[Tensor, Tensor]:
         """(gram, cross), pulled towards the prior by `share` more than so few rows need."""
-        share += self.caution.prior_share + self.caution.prior_rows / self.rows
+        share += self.regularization.prior_share + self.regularization.prior_rows / self.rows
         ridge = ridge_for(self.gram, share)
         gram = self.gram.clone()
         gram.diagonal().add_(ridge)

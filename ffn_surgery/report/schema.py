@@ -2,6 +2,7 @@
 
 import platform
 import secrets
+from collections.abc import Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from itertools import takewhile
@@ -12,7 +13,7 @@ from pydantic import ConfigDict, Field
 
 from ffn_surgery.config import Options
 from ffn_surgery.errors import explained, read_versioned
-from ffn_surgery.ownership import write_whole
+from ffn_surgery.runtime.ownership import write_whole
 from ffn_surgery.surgery.site import BlockFit, Plan, Record
 from ffn_surgery.version import __version__
 
@@ -64,6 +65,11 @@ class SideBySide(Record):
     input: str
     original: str
     converted: str
+
+    @classmethod
+    def of(cls, samples: Sequence[Any], old: Sequence[str], new: Sequence[str]) -> tuple[Self, ...]:
+        rows = zip(samples, old, new, strict=False)
+        return tuple(cls(input=each.shown, original=a, converted=b) for each, a, b in rows)
 
 
 class _File(Record):
@@ -129,6 +135,7 @@ class Stage(Provenance):
     blocks: tuple[BlockFit, ...] = ()
     curve: tuple[CurvePoint, ...] = ()
     training: Training | None = None
+    recipe: dict[str, Any] = Field(default_factory=dict)
     samples: tuple[SideBySide, ...] = ()
     evaluation: Evaluation | None = None
 

@@ -9,11 +9,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ffn_surgery.modeling_swiglu import FROM_THE_TOP
+from ffn_surgery.models.linears import bias_of, is_linear, weight_of
 from ffn_surgery.surgery import flow
-from ffn_surgery.surgery.linears import bias_of, is_linear, weight_of
 from ffn_surgery.surgery.site import Site, Skipped
 from ffn_surgery.surgery.trace import Function, Step, Trace
-from ffn_surgery.width import exact_width, matched_width, parameter_count
+from ffn_surgery.surgery.width import exact_width, matched_width, parameter_count
 
 GATED = "already gated"
 NEVER_RAN = "never ran on the probe input"

@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ffn_surgery.fit.block import Recipe, fit_block
+from ffn_surgery.data.batch import Batch, count_tokens
+from ffn_surgery.fit.block import Settings, fit_block
 from ffn_surgery.fit.problem import Rows
-from ffn_surgery.journal import Entry, Journal
 from ffn_surgery.modeling_swiglu import SwiGLU, graft, module_at, new_block
-from ffn_surgery.precision import Dtypes, flushing_denormals, round_to
-from ffn_surgery.products import fast_products
-from ffn_surgery.progress import log, progress
-from ffn_surgery.scratch import IN_MEMORY, Scratch
-from ffn_surgery.surgery.patching import sharing_weights
+from ffn_surgery.models.patching import sharing_weights
+from ffn_surgery.models.streaming import placed
+from ffn_surgery.runtime.device import fast_products, flushing_denormals
+from ffn_surgery.runtime.distributed import ONE_PROCESS, World
+from ffn_surgery.runtime.offload import IN_MEMORY, Offload
+from ffn_surgery.runtime.precision import Dtypes, round_to
+from ffn_surgery.runtime.progress import log, progress
+from ffn_surgery.runtime.step_cache import Entry, StepCache
 from ffn_surgery.surgery.replay import Replay, adds_to_the_stream, can_skip_finished
 from ffn_surgery.surgery.rows import corrective_rows, own_rows, seen_inputs
 from ffn_surgery.surgery.sensitivity import sensitivities
 from ffn_surgery.surgery.site import BlockFit, Site
-from ffn_surgery.surgery.streaming import placed
 from ffn_surgery.surgery.verify import check_grafts, mlp_at
-from ffn_surgery.tasks.batch import Batch, count_tokens
 from ffn_surgery.tasks.task import Task
-from ffn_surgery.team import SOLO, Team
 
 # Reading a layer's activations takes about as long as this many epochs of refinement.
 _CAPTURE_COST = 1.7
@@ -41,18 +41,18 @@ def distil(
     dtypes: Dtypes,
     epochs: float,
     seed: int,
-    scratch: Scratch = IN_MEMORY,
-    journal: Journal | None = None,
-    team: Team = SOLO,
+    offload: Offload = IN_MEMORY,
+    cache: StepCache | None = None,
+    world: World = ONE_PROCESS,
 ) -> tuple[PreTrainedModel, list[BlockFit]]:
     """The converted model, which shares all its other weights with the unchanged original.
 
     Its blocks are added to the original's `dtypes`.
-    A team shares the passes over the data. Its first process fits each block.
+    The processes share the passes over the data. The main one fits each block.
     """
-    journal, device = journal or Journal(), original.device
+    cache, device = cache or StepCache(), original.device
     with fast_products(device):
-        measured = sensitivities(original, task, batches, sites, seed, scratch, journal, team)
+        measured = sensitivities(original, task, batches, sites, seed, offload, cache, world)
     regular = [site for site in sites if not (site.routed or measured[site].irregular)]
     skip_finished = len(regular) == len(sites) and can_skip_finished(original, batches[0], sites)
     if not skip_finished:
@@ -60,7 +60,7 @@ def distil(
         regular = [site for site in regular if adds_to_the_stream(original, batches[0], site)]
     converted = sharing_weights(original)
     teacher, student = (
-        Replay(model, batches, sites, skip_finished, scratch, team)
+        Replay(model, batches, sites, skip_finished, offload, world)
         for model in (original, converted)
     )
     budget = 0 if task.even else count_tokens(batches)
@@ -80,16 +80,16 @@ def distil(
                     mlp,
                     sensitivity,
                     task,
-                    task.caution.correction,
+                    task.regularization.correction,
                     lambda share: advance(share * _CAPTURE_COST),
                 )
             else:
                 if site not in seen:
                     experts = [s for s in sites if s.routed and s.layer == site.layer]
                     seen = seen_inputs(teacher, experts if site.routed else [site], measured, seed)
-                rows = own_rows(site, mlp, seen, generator, scratch)
+                rows = own_rows(site, mlp, seen, generator, offload)
                 advance(_CAPTURE_COST)
-        return team.first(lambda: fit_to(cast(Rows, rows), site, generator))
+        return world.on_main(lambda: fit_to(cast(Rows, rows), site, generator))
 
     def fit_to(rows: Rows, site: Site, generator: torch.Generator) -> Entry:
         mlp, sensitivity = mlp_at(original, site), measured[site]
@@ -98,9 +98,9 @@ def distil(
             rows,
             sensitivity.metric,
             sensitivity.leverage,
-            Recipe(site.width, epochs, site.gate, task.caution, budget),
+            Settings(site.width, epochs, site.gate, task.regularization, budget),
             generator,
-            scratch,
+            offload,
             lambda share: advance(share * epochs),
         )
         if fitted.refined_error >= fitted.solved_error:
@@ -108,15 +108,15 @@ def distil(
         errors = {name: torch.tensor(getattr(fitted, name)) for name in _ERRORS}
         return fitted.block.cpu().state_dict() | errors
 
-    fits, shelf = [], scratch.weight_shelf()
+    fits, store = [], offload.weight_store()
     names = [f"fitting {site.first}" for site in sites]
-    unfinished = sum(not journal.has(name) for name in names)
+    unfinished = sum(not cache.has(name) for name in names)
     with (
         progress("Fitting blocks", unfinished * (_CAPTURE_COST + epochs)) as advance,
         torch.no_grad(),
     ):
         for index, site in enumerate(sites):
-            entry = journal.recall(names[index], partial(fit, index, site))
+            entry = cache.load_or_compute(names[index], partial(fit, index, site))
             errors = {name: float(entry.pop(name)) for name in _ERRORS}
             block = new_block(site.spec(), device="meta")
             block.load_state_dict(entry, assign=True)
@@ -124,7 +124,7 @@ def distil(
             # Rounded now, so that later blocks correct the rounding too.
             round_to(block, dtypes)
             for weight in block.parameters():
-                weight.data = shelf.keep(weight.data)
+                weight.data = store.keep(weight.data)
             graft(converted, site.spec(), placed(block.requires_grad_(False), device))
             fits.append(BlockFit(path=site.first, **errors))
     check_grafts(converted, task.subject.probe.inputs, sites)

@@ -6,13 +6,15 @@ import torch
 from torch import nn
 
 from ffn_surgery.config import InspectOptions
-from ffn_surgery.fit.block import SOLVE_ROWS_PER_UNIT
-from ffn_surgery.memory import available_memory
-from ffn_surgery.products import fast_products
+from ffn_surgery.models.load import Loader
+from ffn_surgery.recipe import RECIPE
+from ffn_surgery.runtime.device import fast_products
+from ffn_surgery.runtime.memory import RESIDENT_BYTES, available_memory
 from ffn_surgery.surgery.sensitivity import gradient_tokens
 from ffn_surgery.surgery.site import Estimate, Plan
 from ffn_surgery.surgery.taps import HELD_BYTES
-from ffn_surgery.trimmer import RESIDENT_BYTES
+from ffn_surgery.tasks.choose import task_class
+from ffn_surgery.tasks.task import Subject
 
 _LIBRARY_BYTES = 700 << 20
 # The share of a large product's speed that a conversion keeps up.
@@ -21,10 +23,9 @@ _EFFICIENCY = 0.7
 _SAMPLING_COST = 2.5
 
 
-def estimate(
-    plan: Plan, skeleton: nn.Module, options: InspectOptions, even: bool, device: torch.device
-) -> Estimate:
-    """`even` is the task's. Data with fewer tokens than were asked for takes less."""
+def estimate(plan: Plan, loader: Loader, options: InspectOptions, device: torch.device) -> Estimate:
+    """Data with fewer tokens than were asked for takes less."""
+    skeleton, even = loader.skeleton, task_class(Subject.of(loader)).even
     features, blocks = plan.features, plan.block_parameters
     hidden = max((site.hidden for site in plan.sites), default=0)
     head = max((m.out_features for m in skeleton.modules() if isinstance(m, nn.Linear)), default=0)
@@ -64,7 +65,7 @@ def _products(
     passes: float = 2 * gradient_tokens(tokens, features, even) + 2 * options.held_out_tokens
     passes += _SAMPLING_COST * tokens * (even and not options.data)
     solves = sum(
-        min(tokens, SOLVE_ROWS_PER_UNIT * site.hidden * (2 - even)) * site.hidden**2
+        min(tokens, RECIPE.solve_rows_per_unit * site.hidden * (2 - even)) * site.hidden**2
         + 3 * site.hidden**3
         for site in plan.sites
     )

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.errors import REPORT_IT, SurgeryError, explained
 from ffn_surgery.modeling_swiglu import graft, new_block
+from ffn_surgery.models.patching import sharing_weights
+from ffn_surgery.models.probe import Probe, noise_from_linears
 from ffn_surgery.surgery.discover import GATED, discover
-from ffn_surgery.surgery.patching import sharing_weights
 from ffn_surgery.surgery.patterns import LEFT_OUT, chosen
 from ffn_surgery.surgery.site import Plan, Site
-from ffn_surgery.surgery.trace import noise_from_linears, trace, with_functions_as_modules
-from ffn_surgery.surgery.verify import REPORT_IT, check_grafts
-from ffn_surgery.tasks.task import Probe
-from ffn_surgery.width import chosen_width
+from ffn_surgery.surgery.trace import trace, with_functions_as_modules
+from ffn_surgery.surgery.verify import check_grafts
+from ffn_surgery.surgery.width import chosen_width
 
 
 def make_plan(

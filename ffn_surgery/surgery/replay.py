@@ -15,17 +15,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from ffn_surgery.errors import SurgeryError
-from ffn_surgery.forward import tensors_in
+from ffn_surgery.data.batch import Batch
+from ffn_surgery.errors import REPORT_IT, SurgeryError
 from ffn_surgery.modeling_swiglu import gated_slot, module_at
-from ffn_surgery.scratch import IN_MEMORY, Scratch
-from ffn_surgery.surgery.linears import is_linear
-from ffn_surgery.surgery.patching import replaced_forward
+from ffn_surgery.models.linears import is_linear
+from ffn_surgery.models.patching import replaced_forward
+from ffn_surgery.runtime.distributed import ONE_PROCESS, World
+from ffn_surgery.runtime.forward import tensors_in
+from ffn_surgery.runtime.offload import IN_MEMORY, Offload
 from ffn_surgery.surgery.residual import ResidualWatch
 from ffn_surgery.surgery.site import Site
-from ffn_surgery.surgery.verify import REPORT_IT, agree, as_rows, observe
-from ffn_surgery.tasks.batch import Batch
-from ffn_surgery.team import SOLO, Team
+from ffn_surgery.surgery.verify import agree, as_rows, observe
 
 
 class Capture(NamedTuple):
@@ -59,16 +59,16 @@ class Replay:
         batches: Sequence[Batch],
         sites: Sequence[Site],
         skip_finished: bool,
-        scratch: Scratch = IN_MEMORY,
-        team: Team = SOLO,
+        offload: Offload = IN_MEMORY,
+        world: World = ONE_PROCESS,
     ) -> None:
-        self.team, self.indices, batches = (
-            team,
-            team.share(range(len(batches))),
-            team.share(batches),
+        self.world, self.indices, batches = (
+            world,
+            world.shard(range(len(batches))),
+            world.shard(batches),
         )
         self.model, self.batches, self.sites = model, batches, list(sites)
-        self.skip_finished, self.scratch = skip_finished, scratch
+        self.skip_finished, self.offload = skip_finished, offload
         self._finished: set[str] = set()
         # For each batch, the latest output of each stack of layers.
         self._saved: list[dict[str, Any]] = [{} for _ in batches]
@@ -85,7 +85,7 @@ class Replay:
         finishing = {earlier.layer for earlier in self.sites[:settled]} - unsettled - self._finished
         if not self.skip_finished:
             finishing = set()
-        shelf, fronts = self.scratch.shelf(), self._front_ends(site)
+        store, fronts = self.offload.store(), self._front_ends(site)
         beside = self._beside_the_mlp(site) if without_mlp else ()
         for index, (batch, saved) in enumerate(zip(self.batches, self._saved, strict=True)):
             with ExitStack() as stack:
@@ -97,9 +97,9 @@ class Replay:
                 front = self._ahead_of(stack, site, fronts if is_new else ())
                 ahead = self._ahead_of(stack, site, beside)
                 capture = self._capture(stack, site, batch, without_mlp)
-            self._fronts += [tree_map_only(Tensor, shelf.keep, front)] * is_new
-            saved |= tree_map_only(Tensor, shelf.keep, latest)
-            self._ahead[index] = tree_map_only(Tensor, shelf.keep, ahead)
+            self._fronts += [tree_map_only(Tensor, store.keep, front)] * is_new
+            saved |= tree_map_only(Tensor, store.keep, latest)
+            self._ahead[index] = tree_map_only(Tensor, store.keep, ahead)
             yield capture
         self._finished |= finishing
 
@@ -254,7 +254,7 @@ def can_skip_finished(model: PreTrainedModel, batch: Batch, sites: Sequence[Site
     the start for every site, which is slower and always right.
     """
     # A sketch of each input is compared, so that memory does not grow with depth.
-    expected = observe(model, batch.inputs, [site.first for site in sites], batch.seed, _sketch)
+    expected = observe(model, batch.load(), [site.first for site in sites], batch.seed, _sketch)
     teacher, student = (Replay(model, [batch], sites, skip_finished=True) for _ in range(2))
 
     def is_unchanged(site: Site) -> bool:

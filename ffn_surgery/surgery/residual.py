@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ffn_surgery.forward import tensors_in
+from ffn_surgery.runtime.forward import tensors_in
 from ffn_surgery.surgery.trace import is_transparent
 
 _ADDITIONS = torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor

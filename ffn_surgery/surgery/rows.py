@@ -8,18 +8,13 @@ from torch import Tensor
 
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.fit.problem import CHUNK_ROWS, MLP, Rows
-from ffn_surgery.progress import Advance
-from ffn_surgery.scratch import Scratch
+from ffn_surgery.recipe import RECIPE
+from ffn_surgery.runtime.offload import Offload
+from ffn_surgery.runtime.progress import Advance
 from ffn_surgery.surgery.replay import Capture, Replay
 from ffn_surgery.surgery.sensitivity import Sensitivity, with_floor
 from ffn_surgery.surgery.site import Site
 from ffn_surgery.tasks.task import Task
-
-# No row counts for more than this many typical rows, even if its stream is nearly constant.
-_HEAVIEST_ROW = 10
-_FAINT_SCALE = 0.1
-# An expert also learns from its siblings' tokens, so that one which is seldom chosen still fits.
-_BORROWED_WEIGHT, _BORROWED_ROWS_PER_UNIT = 0.05, 4
 
 
 def corrective_rows(
@@ -33,7 +28,7 @@ def corrective_rows(
     advance: Advance,
 ) -> Rows | None:
     """The student's inputs, and the outputs that would take it this share of the way back to the
-    teacher's stream. Only the first process of a team gets them.
+    teacher's stream. Only the main process gets them.
     """
 
     def parts() -> Iterator[tuple[Tensor, ...]]:
@@ -64,13 +59,13 @@ def corrective_rows(
             yield tuple(each.cpu() for each in part)
             advance(1 / len(teacher.batches))
 
-    everyones = teacher.team.stream(parts())
-    if not teacher.team.leads:
+    everyones = teacher.world.stream(parts())
+    if not teacher.world.is_main:
         deque(everyones, maxlen=0)
         return None
-    inputs, targets, spread, importance = teacher.scratch.joined(everyones)
+    inputs, targets, spread, importance = teacher.offload.joined(everyones)
     # Norms divide the stream by its spread, so an error matters less where that is large.
-    weights = (spread.median().clamp(min=1e-12) / spread).clamp(max=_HEAVIEST_ROW)
+    weights = (spread.median().clamp(min=1e-12) / spread).clamp(max=RECIPE.heaviest_row)
     if not task.even:
         damping = weights.clamp(max=1) if task.reads_images else 1
         weights = with_floor(importance) * damping
@@ -82,8 +77,9 @@ def aim(wanted: Capture, rest: Tensor, correction: float) -> Tensor:
     needed = wanted.stream - rest
     if (scale := wanted.scale) is None:
         return wanted.outputs.lerp(needed, correction)
-    # A feature that is scaled to almost nothing is not asked to make up for anything.
-    inverse = scale / (scale.square() + _FAINT_SCALE * scale.square().median()).clamp(min=1e-30)
+    inverse = scale / (scale.square() + RECIPE.faint_scale * scale.square().median()).clamp(
+        min=1e-30
+    )
     return wanted.outputs + correction * (needed - scale * wanted.outputs) * inverse
 
 
@@ -97,18 +93,18 @@ def seen_inputs(
 
     Of a batch, no more rows are kept than it has tokens, however many layers share an MLP.
     """
-    generator, shelf = torch.Generator().manual_seed(seed), teacher.scratch.shelf()
+    generator, store = torch.Generator().manual_seed(seed), teacher.offload.store()
     parts: dict[Site, list[tuple[Tensor, Tensor]]] = {site: [] for site in sites}
     mine = ({site: x.cpu() for site, x in seen.items()} for seen in teacher.read_inputs(sites))
     passes = zip(teacher.indices, teacher.batches, mine, strict=True)
-    for index, batch, seen in teacher.team.stream(passes):
+    for index, batch, seen in teacher.world.stream(passes):
         for site, x in seen.items():
             real = sensitivities[site].real_rows(index, batch, len(x)).nonzero()[:, 0]
             kept = real[torch.randperm(len(real), generator=generator)[: batch.tokens]]
             parts[site].append(
-                (shelf.keep(x[kept]), sensitivities[site].importance(index, len(x))[kept])
+                (store.keep(x[kept]), sensitivities[site].importance(index, len(x))[kept])
             )
-    joined = {site: teacher.scratch.joined(each) for site, each in parts.items()}
+    joined = {site: teacher.offload.joined(each) for site, each in parts.items()}
     return {site: (x, with_floor(importance)) for site, (x, importance) in joined.items()}
 
 
@@ -117,23 +113,25 @@ def own_rows(
     mlp: MLP,
     seen: dict[Site, tuple[Tensor, Tensor]],
     generator: torch.Generator,
-    scratch: Scratch,
+    offload: Offload,
 ) -> Rows:
     """For an MLP whose errors cannot be corrected, as when it is shared or routed."""
     x, weights = seen[site]
     if others := [inputs for other, (inputs, _) in seen.items() if other != site]:
-        (pool,) = scratch.joined([inputs] for inputs in others)
+        (pool,) = offload.joined([inputs] for inputs in others)
         borrowed = pool[
-            torch.randperm(len(pool), generator=generator)[: _BORROWED_ROWS_PER_UNIT * site.hidden]
+            torch.randperm(len(pool), generator=generator)[
+                : RECIPE.borrowed_rows_per_unit * site.hidden
+            ]
         ]
-        (x,) = scratch.joined([[borrowed], [x]])
-        weights = torch.cat([weights.new_full((len(borrowed),), _BORROWED_WEIGHT), weights])
+        (x,) = offload.joined([[borrowed], [x]])
+        weights = torch.cat([weights.new_full((len(borrowed),), RECIPE.borrowed_weight), weights])
     if len(x) < 2:
         raise SurgeryError(
             f"The data never reaches {site.first}.", "Give more data, or --exclude it."
         )
     _require_finite(site, x)
-    (targets,) = scratch.joined([mlp(chunk.to(mlp.first))] for chunk in x.split(CHUNK_ROWS))
+    (targets,) = offload.joined([mlp(chunk.to(mlp.first))] for chunk in x.split(CHUNK_ROWS))
     return Rows(x, targets, weights)
 
 

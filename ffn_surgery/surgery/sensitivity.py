@@ -1,34 +1,29 @@
 """Which errors in an MLP's output change the model's predictions: by row, direction and unit."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ffn_surgery.data.batch import Batch, count_tokens
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.journal import Entry, Journal
 from ffn_surgery.modeling_swiglu import module_at
-from ffn_surgery.progress import progress
-from ffn_surgery.scratch import Scratch, Shelf
+from ffn_surgery.recipe import RECIPE
+from ffn_surgery.runtime.distributed import ONE_PROCESS, World
+from ffn_surgery.runtime.offload import Offload, TensorStore
+from ffn_surgery.runtime.progress import progress
+from ffn_surgery.runtime.step_cache import Entry, StepCache
 from ffn_surgery.surgery.site import Site
 from ffn_surgery.surgery.taps import spilling, tapped
-from ffn_surgery.tasks.batch import Batch, count_tokens, take_tokens
 from ffn_surgery.tasks.task import Task
-from ffn_surgery.team import SOLO, Team
 
-# A (d, d) covariance needs several times d rows, and a unit that seldom fires needs more.
-_ROWS_PER_FEATURE, _SHARE_OF_TOKENS, _ENOUGH_TOKENS = 8, 0.1, 32_768
-# Every real row counts for this share of the mean as well, even if no output depends on it.
-_FLOOR = 0.5
-# A unit with this share of the median activity gets half its own leverage and half the usual.
-_DOUBTFUL_ACTIVITY = 0.1
-# A huge unit saturates whatever reads it, so its gradient is tiny though its loss is ruinous.
-_LEAST_LEVERAGE = 0.7
 _LEAST_DISTINCT_ROWS, _TOKENS_PER_DISTINCT_ROW = 128, 1000
 
 
@@ -64,22 +59,25 @@ class Sensitivity:
 
 def with_floor(importance: Tensor) -> Tensor:
     """Weights with a mean of 1."""
-    weights = importance / importance.mean().clamp(min=1e-30) + _FLOOR
+    weights = importance / importance.mean().clamp(min=1e-30) + RECIPE.weight_floor
     return weights / weights.mean()
 
 
 def gradient_tokens(tokens: int, features: int, even: bool) -> int:
     """Where tokens differ in how much they matter, as a class token does, all are measured."""
-    wanted = max(_ROWS_PER_FEATURE * features, min(_ENOUGH_TOKENS, int(_SHARE_OF_TOKENS * tokens)))
+    wanted = max(
+        RECIPE.fisher_rows_per_feature * features,
+        min(RECIPE.fisher_most_tokens, int(RECIPE.fisher_share * tokens)),
+    )
     return min(tokens, wanted) if even else tokens
 
 
 class _Meter:
     """Sums over the gradients at one site."""
 
-    def __init__(self, site: Site, even: bool, shelf: Shelf) -> None:
+    def __init__(self, site: Site, even: bool, store: TensorStore) -> None:
         self.even, self.counting, self.irregular = even, True, False
-        self.metric = shelf.keep(torch.zeros(site.features, site.features))
+        self.metric = store.keep(torch.zeros(site.features, site.features))
         # Of each unit's square, of its gradient's square, and of their product.
         self.activity, self.slope, self.effect = torch.zeros(3, site.hidden, dtype=torch.float64)
         self.sizes: list[Tensor] = []
@@ -126,28 +124,30 @@ class _Meter:
         self.counts.append(sum(map(len, self.calls)))
         self.calls = []
 
-    def merge(self, team: Team, batches: int) -> None:
+    def merge(self, world: World, batches: int) -> None:
         """Take in what the other processes measured of their batches."""
-        if team.size == 1:
+        if world.size == 1:
             return
         for sums in (self.metric, self.activity, self.slope, self.effect):
-            sums.copy_(team.sum(sums))
+            sums.copy_(world.all_reduce(sums))
         mine = [
             part.clone() for part in torch.cat([torch.zeros(0), *self.sizes]).split(self.counts)
         ]
         sizes, distinct, irregular = zip(
-            *team.each(lambda: (mine, self.distinct, self.irregular)), strict=True
+            *world.all_gather(lambda: (mine, self.distinct, self.irregular)), strict=True
         )
-        self.sizes = team.in_order(sizes, batches)
+        self.sizes = world.in_order(sizes, batches)
         self.counts = [len(each) for each in self.sizes]
         self.distinct, self.irregular = set().union(*distinct), any(irregular)
 
     def result(self) -> Sensitivity:
         felt = self.effect / self.slope.clamp(min=1e-300)
         felt *= self.activity.sum() / felt.sum()
-        doubt = _DOUBTFUL_ACTIVITY * self.activity.median() + 1e-6 * self.activity.mean()
+        doubt = RECIPE.doubtful_activity * self.activity.median() + 1e-6 * self.activity.mean()
         leverage = (felt + doubt) / (self.activity + doubt)
-        leverage = (leverage / leverage.median()).nan_to_num(1, 1, 1).clamp(_LEAST_LEVERAGE).float()
+        leverage = (
+            (leverage / leverage.median()).nan_to_num(1, 1, 1).clamp(RECIPE.least_leverage).float()
+        )
         sizes = torch.cat([torch.zeros(0), *self.sizes])
         return Sensitivity(
             self.metric, leverage, sizes, torch.tensor(self.counts), torch.tensor(self.irregular)
@@ -160,12 +160,12 @@ def sensitivities(
     batches: Sequence[Batch],
     sites: Sequence[Site],
     seed: int,
-    scratch: Scratch,
-    journal: Journal,
-    team: Team = SOLO,
+    offload: Offload,
+    cache: StepCache,
+    world: World = ONE_PROCESS,
 ) -> dict[Site, Sensitivity]:
     def measure() -> Entry:
-        meters = _measure(model, task, batches, sites, seed, scratch, team)
+        meters = _measure(model, task, batches, sites, seed, offload, world)
         _require_exercised(meters, count_tokens(batches))
         return {
             f"{index} {field}": tensor
@@ -174,10 +174,10 @@ def sensitivities(
         }
 
     fields: dict[int, Entry] = defaultdict(dict)
-    shelf = scratch.shelf()
-    for key, tensor in journal.recall("measuring sensitivity", measure).items():
+    store = offload.store()
+    for key, tensor in cache.load_or_compute("measuring sensitivity", measure).items():
         index, field = key.split()
-        fields[int(index)][field] = shelf.keep(tensor)
+        fields[int(index)][field] = store.keep(tensor)
     return {site: Sensitivity(**fields[index]) for index, site in enumerate(sites)}
 
 
@@ -187,15 +187,15 @@ def _measure(
     batches: Sequence[Batch],
     sites: Sequence[Site],
     seed: int,
-    scratch: Scratch,
-    team: Team,
+    offload: Offload,
+    world: World,
 ) -> dict[Site, _Meter]:
     tokens = gradient_tokens(count_tokens(batches), max(s.features for s in sites), task.even)
-    leading = len(take_tokens(batches, tokens))
-    mine = team.share(range(len(batches)))
+    leading = 1 + bisect_left([*accumulate(batch.tokens for batch in batches)], tokens)
+    mine = world.shard(range(len(batches)))
     wanted = [index < leading or batches[index].padded for index in mine]
-    shelf, generator = scratch.weight_shelf(), torch.Generator().manual_seed(seed + team.rank)
-    meters = {site: _Meter(site, task.even, shelf) for site in sites}
+    store, generator = offload.weight_store(), torch.Generator().manual_seed(seed + world.rank)
+    meters = {site: _Meter(site, task.even, store) for site in sites}
     with ExitStack() as stack, torch.enable_grad():
         advance = stack.enter_context(progress("Measuring sensitivity", sum(wanted)))
         for site, meter in meters.items():
@@ -207,7 +207,7 @@ def _measure(
                 # Later batches are measured only to find their padding.
                 meter.counting = index < leading
             if measured:
-                with spilling(model, scratch):
+                with spilling(model, offload):
                     predicted = task.predict(model, batches[index])
                 loss = task.loss.probe(predicted, generator)
                 if loss.requires_grad:
@@ -217,7 +217,7 @@ def _measure(
             for meter in meters.values():
                 meter.end_batch(measured)
     for meter in meters.values():
-        meter.merge(team, len(batches))
+        meter.merge(world, len(batches))
     return meters
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from ffn_surgery.width import parameter_count
+from ffn_surgery.surgery.width import parameter_count
 
 CUSTOM = "custom"
 

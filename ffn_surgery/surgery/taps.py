@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ffn_surgery.scratch import Scratch, address_of
+from ffn_surgery.runtime.offload import Offload, address_of
 
 HELD_BYTES = 400 << 20
 
@@ -36,10 +36,10 @@ def tapped(value: Tensor, watcher: Watcher) -> Tensor:
     return _Tap.apply(value, value.new_zeros((), requires_grad=True), watcher)
 
 
-def spilling(model: nn.Module, scratch: Scratch) -> AbstractContextManager[Any]:
+def spilling(model: nn.Module, offload: Offload) -> AbstractContextManager[Any]:
     """For one backward pass: beyond HELD_BYTES, what it will need waits on disk."""
     weights = set(map(address_of, model.parameters()))
-    shelf, held = scratch.shelf(), 0
+    store, held = offload.store(), 0
 
     def pack(tensor: Tensor) -> Tensor:
         nonlocal held
@@ -51,6 +51,6 @@ def spilling(model: nn.Module, scratch: Scratch) -> AbstractContextManager[Any]:
             return tensor
         # Kernels may count on the order in which the axes lie in memory.
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        return shelf.keep(tensor.permute(order)).permute([order.index(i) for i in sorted(order)])
+        return store.keep(tensor.permute(order)).permute([order.index(i) for i in sorted(order)])
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)

@@ -2,8 +2,8 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ffn_surgery.forward import float_outputs, run, tensors_in
-from ffn_surgery.surgery.linears import is_linear, is_one_by_one, weight_of
-from ffn_surgery.surgery.patching import replaced_forward, sharing_weights
+from ffn_surgery.models.linears import is_linear, is_one_by_one
+from ffn_surgery.models.patching import sharing_weights
+from ffn_surgery.runtime.forward import float_outputs, run, tensors_in
 
 # Operations that keep every value and its place in the last dimension. Dropout is off.
 _TRANSPARENT = {"view", "_unsafe_view", "_reshape_alias", "alias", "detach", "clone", "_to_copy"}
@@ -121,19 +121,3 @@ def trace(model: nn.Module, inputs: Mapping[str, Any]) -> Trace:
         with torch.no_grad(), recorder:
             run(model, inputs)
     return recorder
-
-
-@contextmanager
-def noise_from_linears(model: nn.Module) -> Iterator[None]:
-    """Make each linear return noise, so that a model without weights runs, and runs at once."""
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(outputs: int, inputs: int, x: Tensor, *_: Any, **__: Any) -> Tensor:
-        if x.shape[-1] != inputs:
-            raise ValueError(f"a linear layer of {inputs} inputs is given {x.shape[-1]}")
-        return torch.randn(*x.shape[:-1], outputs, generator=generator).to(x)
-
-    with ExitStack() as stack:
-        for module in filter(is_linear, model.modules()):
-            stack.enter_context(replaced_forward(module, partial(noise, *weight_of(module).shape)))
-        yield

@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ffn_surgery.errors import SurgeryError
+from ffn_surgery.errors import REPORT_IT, SurgeryError
 from ffn_surgery.fit.problem import MLP
-from ffn_surgery.forward import float_outputs, run, unmasked
 from ffn_surgery.modeling_swiglu import GATES, gated_slot, module_at
-from ffn_surgery.surgery.linears import bias_of, weight_of
-from ffn_surgery.surgery.patching import replaced_forward
+from ffn_surgery.models.linears import bias_of, weight_of
+from ffn_surgery.models.patching import replaced_forward
+from ffn_surgery.runtime.forward import float_outputs, run, unmasked
 from ffn_surgery.surgery.site import Site
-
-REPORT_IT = "This architecture is not supported. Please report it, with the model's name."
 
 
 def mlp_at(model: PreTrainedModel, site: Site) -> MLP:

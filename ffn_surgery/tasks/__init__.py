@@ -1,1 +1,1 @@
-"""What a batch, a loss and a metric are for each kind of model."""
+"""One file for each kind of model: its inputs, its distance and its metrics."""

@@ -6,18 +6,15 @@ from typing import Any
 
 import torch
 
+from ffn_surgery.data.batch import NO_TARGET, Example
 from ffn_surgery.data.columns import Columns, text_of
+from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import explained
-from ffn_surgery.forward import continuation
-from ffn_surgery.progress import progress
-from ffn_surgery.tasks.batch import NO_TARGET
-from ffn_surgery.tasks.examples import Example
+from ffn_surgery.runtime.forward import continuation
 from ffn_surgery.tasks.inputs import decoded_media, example_of
-from ffn_surgery.tasks.layout import Layout
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.task import TokenTask
-from ffn_surgery.team import Team
 
 _REPLY_TOKENS = 48
 
@@ -40,7 +37,8 @@ class Captioning(RowTask, TokenTask):
         ids = self.tokenizer(reply, add_special_tokens=False, verbose=False).input_ids
         if too_long := len(ids) > self.length // 2:
             reply = self.tokenizer.decode(ids[: self.length // 2])
-        return [replace(self._example(media, reply), truncated=cut or too_long)]
+        example = replace(self._example(media, reply), truncated=cut or too_long)
+        return [example if reply else replace(example, unanswered=(row, layout))]
 
     def for_samples(self, layout: Layout) -> Layout:
         return replace(layout, texts=(), target=None)
@@ -50,19 +48,10 @@ class Captioning(RowTask, TokenTask):
             continuation(model, each.inputs, self.tokenizer, _REPLY_TOKENS) for each in examples
         ]
 
-    def complete(self, examples: list[Example], model: Any, team: Team) -> list[Example]:
-        def reply(example: Example) -> str:
-            advance(1)
-            return self.describe(model, [example])[0]
-
-        if not (silent := [example for example in examples if example.unanswered]):
-            return examples
-        with progress("Writing replies", len(team.share(silent))) as advance:
-            replies = team.map(reply, silent)
-        written = [
-            self._example(each.unanswered, text) for each, text in zip(silent, replies, strict=True)
-        ]
-        return [example for example in examples if not example.unanswered] + written
+    def answered(self, model: Any, examples: Sequence[Example]) -> list[Example]:
+        replies = self.describe(model, [example.loaded() for example in examples])
+        media = (decoded_media(self.subject, *example.unanswered)[0] for example in examples)
+        return [*map(self._example, media, replies)]
 
     def _example(self, media: dict[str, Any], reply: str) -> Example:
         processor = self.subject.preprocessors.processor
@@ -97,10 +86,4 @@ class Captioning(RowTask, TokenTask):
         )
         mask = seen & (targets != NO_TARGET)
         mask[-1] = True
-        return example_of(
-            self.subject.probe,
-            inputs,
-            mask=mask,
-            targets=targets,
-            unanswered=None if reply else media,
-        )
+        return example_of(self.subject.probe, inputs, mask=mask, targets=targets)

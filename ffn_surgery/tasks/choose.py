@@ -1,12 +1,13 @@
 """Tell a checkpoint's task from its class, its config and what it takes and returns."""
 
 from ffn_surgery.config import DataOptions
+from ffn_surgery.data.batch import DECODER_IDS
 from ffn_surgery.errors import SurgeryError
+from ffn_surgery.models.load import Loader
 from ffn_surgery.tasks.captioning import Captioning
 from ffn_surgery.tasks.causal_lm import CausalLM
 from ffn_surgery.tasks.classification import Classification, MultiLabel, Scoring
 from ffn_surgery.tasks.embedding import PARTNER_OUTPUTS, Backbone, DualEncoder, Embedding
-from ffn_surgery.tasks.examples import DECODER_IDS
 from ffn_surgery.tasks.layout import media_kinds, needed_tensors
 from ffn_surgery.tasks.masked_lm import MaskedLM
 from ffn_surgery.tasks.outputs import Outputs
@@ -20,8 +21,8 @@ _WRITERS = "Seq2SeqLM", "SpeechSeq2Seq", "ImageTextToText", "MultimodalLM", "Cau
 _CLASSIFIERS = [f"{kind}Classification" for kind in ("Sequence", "Image", "Audio", "Video")]
 
 
-def choose_task(subject: Subject, options: DataOptions) -> Task:
-    kind = task_class(subject)
+def choose_task(loader: Loader, options: DataOptions) -> Task:
+    kind = task_class(subject := Subject.of(loader))
     if options.language and kind is not Whisper:
         writes = issubclass(kind, Seq2Seq) and hasattr(subject.preprocessors.tokenizer, "tgt_lang")
         if not writes:

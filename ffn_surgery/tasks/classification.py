@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ffn_surgery.data.batch import NO_TARGET, Batch, Example
+from ffn_surgery.data.labels import LabelColumn, Reading, number
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.tasks.batch import NO_TARGET, Batch
-from ffn_surgery.tasks.examples import Example
-from ffn_surgery.tasks.labels import LabelColumn, Reading, number
 from ffn_surgery.tasks.layout import PAIR_NAMES
 from ffn_surgery.tasks.losses import CLASS_KL, SQUARED_ERROR, Labels, class_labels
 from ffn_surgery.tasks.row_task import RowTask
@@ -49,9 +48,6 @@ class Classification(_Whole):
     name = "classification"
     loss = CLASS_KL
     gains_by_variety = has_classes = True
-    # A model is sure of the rows that it was trained on, and errs where it is in doubt. Two rows
-    # in one often pull in different ways.
-    twos_share = 1 / 3
 
     def predict(self, model: nn.Module, batch: Batch) -> Tensor:
         return batch.run(model).logits.float().log_softmax(-1)

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ffn_surgery.data.batch import Batch, Example
+from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
-from ffn_surgery.tasks.batch import Batch
-from ffn_surgery.tasks.examples import Example
-from ffn_surgery.tasks.labels import number
-from ffn_surgery.tasks.layout import PAIR_NAMES, Layout
+from ffn_surgery.data.labels import number
+from ffn_surgery.models.pooling import SentenceHead
+from ffn_surgery.tasks.layout import PAIR_NAMES
 from ffn_surgery.tasks.losses import COSINE
 from ffn_surgery.tasks.outputs import Outputs
-from ffn_surgery.tasks.pooling import SentenceHead
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistics, mean, similarities, spearman, vector_agreement
 from ffn_surgery.tasks.task import labelled

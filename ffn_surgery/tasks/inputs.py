@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ffn_surgery.data.batch import DECODER_IDS, Example
 from ffn_surgery.data.columns import is_chat, text_of
+from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.left_out import EMPTY
 from ffn_surgery.data.media import Unusable, decode_audio, decode_image, is_media
 from ffn_surgery.errors import explained
-from ffn_surgery.tasks.examples import DECODER_IDS, Example
-from ffn_surgery.tasks.layout import Layout, needed_tensors, tensors_needed
-from ffn_surgery.tasks.task import Probe, Subject
+from ffn_surgery.models.probe import Probe
+from ffn_surgery.tasks.layout import needed_tensors, tensors_needed
+from ffn_surgery.tasks.task import Subject
 
 # Attention over frames is quadratic, and Whisper takes no more.
 _LONGEST_CLIP_SECONDS = 30

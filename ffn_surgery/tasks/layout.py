@@ -1,15 +1,15 @@
 """Which columns of the data give which of a model's inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.columns import Columns
+from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.media import require_libraries
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.tasks.task import Probe
+from ffn_surgery.models.probe import Probe
 
 PAIR_NAMES = (
     ("sentence1", "sentence2"),
@@ -30,20 +30,6 @@ _MEDIA_ARGUMENTS = {
     "image": ("pixel_values", "flattened_patches"),
     "audio": ("input_features", "input_values"),
 }
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Which columns hold what. `media` maps `image` or `audio` to a column."""
-
-    texts: tuple[str, ...] = ()
-    media: Mapping[str, str] = field(default_factory=dict)
-    target: str | None = None
-    tensors: tuple[str, ...] = ()
-
-    @property
-    def inputs(self) -> list[str]:
-        return [*self.texts, *self.media.values(), *self.tensors]
 
 
 def media_kinds(probe: Probe) -> list[str]:

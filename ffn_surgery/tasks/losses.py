@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ffn_surgery.forward import unmasked
-from ffn_surgery.tasks.batch import NO_TARGET
-from ffn_surgery.tasks.sampling import draw
-
-# A confident model's Fisher metric rests on its few doubtful examples. Softening spreads it.
-_TEMPERATURE = 2.0
+from ffn_surgery.data.batch import NO_TARGET
+from ffn_surgery.data.generated import draw
+from ffn_surgery.recipe import RECIPE
+from ffn_surgery.runtime.forward import unmasked
 
 
 @dataclass(frozen=True)
@@ -61,11 +59,11 @@ def _drawn_token(predicted: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _drawn_from_softened(predicted: Tensor, generator: torch.Generator) -> Tensor:
-    return _drawn_token((predicted / _TEMPERATURE).log_softmax(-1), generator)
+    return _drawn_token((predicted / RECIPE.fisher_temperature).log_softmax(-1), generator)
 
 
 def _softened_classes(predicted: Tensor, generator: torch.Generator) -> Tensor:
-    soft = (predicted / _TEMPERATURE).log_softmax(-1)
+    soft = (predicted / RECIPE.fisher_temperature).log_softmax(-1)
     return (soft * (soft.detach() / 2).exp() * _noise(soft, generator)).sum()
 
 

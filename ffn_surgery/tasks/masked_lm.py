@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 
+from ffn_surgery.data.batch import Batch, Example
+from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.left_out import EMPTY
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.tasks.batch import Batch
-from ffn_surgery.tasks.examples import Example
-from ffn_surgery.tasks.layout import PAIR_NAMES, Layout
+from ffn_surgery.recipe import RECIPE
+from ffn_surgery.tasks.layout import PAIR_NAMES
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.task import TokenTask
-
-_HIDDEN_SHARE = 0.15
 
 
 class MaskedLM(RowTask, TokenTask):
@@ -40,7 +39,7 @@ class MaskedLM(RowTask, TokenTask):
         generator = torch.Generator().manual_seed(zlib.crc32(ids.numpy().tobytes()))
         order = torch.randperm(len(plain), generator=generator)
         mask = torch.zeros_like(ids, dtype=torch.bool)
-        mask[plain[order[: max(1, round(_HIDDEN_SHARE * len(plain)))]]] = True
+        mask[plain[order[: max(1, round(RECIPE.masked_share * len(plain)))]]] = True
         inputs = example.inputs | {"input_ids": ids.masked_fill(mask, mask_token)[None]}
         return [replace(example, inputs=inputs, mask=mask, targets=ids)]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ffn_surgery.forward import float_outputs
-from ffn_surgery.tasks.batch import Batch
+from ffn_surgery.data.batch import Batch
+from ffn_surgery.runtime.forward import float_outputs
 from ffn_surgery.tasks.losses import RELATIVE_ERROR
 from ffn_surgery.tasks.row_task import RowTask
 

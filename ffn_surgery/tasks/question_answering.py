@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ffn_surgery.data.batch import NO_TARGET, Batch, Example
 from ffn_surgery.data.columns import Columns
-from ffn_surgery.tasks.batch import NO_TARGET, Batch
-from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.layout import PAIR_NAMES
 from ffn_surgery.tasks.losses import CLASS_KL, Labels, class_labels
 from ffn_surgery.tasks.row_task import RowTask
@@ -22,8 +22,18 @@ _LONGEST_ANSWER = 30
 
 
 class _Question(NamedTuple):
-    example: Example
+    """`spans` has the first and last character of each token of the context, or else zeros."""
+
+    context: str
+    spans: np.ndarray
     answers: list[str]
+
+    @classmethod
+    def of(cls, example: Example, answers: list[str]) -> "_Question":
+        encoding = example.encoding.encodings[0]
+        in_context = np.array([part == 1 for part in encoding.sequence_ids])
+        spans = np.array(encoding.offsets, np.int32) * in_context[:, None]
+        return cls(example.texts[1][: spans.max()], spans, answers)
 
 
 class QuestionAnswering(RowTask):
@@ -49,7 +59,7 @@ class QuestionAnswering(RowTask):
 
     def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
         return [
-            _best_span(self.predict(model, self.alone(each)).cpu(), each, False)
+            _best_span(self.predict(model, self.alone(each)).cpu(), _Question.of(each, []), False)
             for each in examples
         ]
 
@@ -59,7 +69,7 @@ class QuestionAnswering(RowTask):
         given = example.reference if isinstance(example.reference, list) else [example.reference]
         texts = [str(each["text"] if isinstance(each, dict) else each) for each in given]
         # SQuAD 2.0 gives an unanswerable question no answers.
-        return _Question(example, texts or [""])
+        return _Question.of(example, texts or [""])
 
     def labels(self, batch: Batch) -> Labels:
         return class_labels(torch.tensor([_true_ends(question) for question in batch.labels]))
@@ -70,7 +80,7 @@ class QuestionAnswering(RowTask):
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
         pairs = labelled(answers, labels)
         may_abstain = any(question.answers == [""] for _, question in pairs)
-        spans = [(_best_span(ends, q.example, may_abstain), q.answers) for ends, q in pairs]
+        spans = [(_best_span(ends, q, may_abstain), q.answers) for ends, q in pairs]
         return {
             name: mean([max(metric(true, span) for true in truths) for span, truths in spans])
             for name, metric in (("exact_match", _exact_match), ("f1", _word_f1))
@@ -82,16 +92,11 @@ def _true_ends(question: _Question | None) -> tuple[int, int]:
     """The first place where the context has the answer. No answer points at the first token."""
     if question is None:
         return NO_TARGET, NO_TARGET
-    example, answer = question.example, question.answers[0].strip()
-    if not answer:
+    if not (answer := question.answers[0].strip()):
         return 0, 0
-    if (at := example.texts[1].find(answer)) < 0:
-        return NO_TARGET, NO_TARGET
-    start, end = (
-        example.encoding.char_to_token(place, sequence_index=1)
-        for place in (at, at + len(answer) - 1)
-    )
-    return (NO_TARGET, NO_TARGET) if None in (start, end) else (start, end)
+    at, (firsts, lasts) = question.context.find(answer), question.spans.T
+    start, end = (np.flatnonzero((firsts <= c) & (c < lasts)) for c in (at, at + len(answer) - 1))
+    return (int(start[0]), int(end[0])) if len(start) and len(end) else (NO_TARGET, NO_TARGET)
 
 
 def _words(text: str) -> list[str]:
@@ -109,14 +114,11 @@ def _word_f1(true: str, found: str) -> float:
     return 2 * (wanted & given).total() / (wanted.total() + given.total()) if wanted or given else 1
 
 
-def _best_span(ends: Tensor, example: Example, may_abstain: bool) -> str:
-    encoding = example.encoding
-    in_context = torch.tensor([part == 1 for part in encoding.sequence_ids()])
+def _best_span(ends: Tensor, question: _Question, may_abstain: bool) -> str:
+    in_context = torch.from_numpy(question.spans[:, 1] > 0)
     allowed = (in_context[:, None] & in_context).triu().tril(_LONGEST_ANSWER - 1)
     scores = (ends[0, :, None] + ends[1]).masked_fill(~allowed, -torch.inf)
     if not allowed.any() or (may_abstain and ends[:, 0].sum() > scores.max()):
         return ""
     start, end = divmod(int(scores.argmax()), len(scores))
-    return str(
-        example.texts[1][encoding.token_to_chars(start).start : encoding.token_to_chars(end).end]
-    )
+    return question.context[question.spans[start, 0] : question.spans[end, 1]]

@@ -5,55 +5,90 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+import torch
+
+from ffn_surgery.config import DataOptions
+from ffn_surgery.data.batch import Batch, Example
 from ffn_surgery.data.columns import LABEL_NAMES, Columns, is_chat
+from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
-from ffn_surgery.errors import SurgeryError
+from ffn_surgery.data.labels import LabelColumn, Reading, read_classes
+from ffn_surgery.data.sampler import CHARACTERS_PER_TOKEN
+from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.tasks import inputs
-from ffn_surgery.tasks.batch import Demand
-from ffn_surgery.tasks.examples import Example
-from ffn_surgery.tasks.labels import LabelColumn, Reading, read_classes
-from ffn_surgery.tasks.layout import Layout, data_needed, media_kinds
-from ffn_surgery.tasks.row_reader import RowReader
-from ffn_surgery.tasks.task import Prepare, Task
-from ffn_surgery.team import Team
+from ffn_surgery.tasks.layout import data_needed, find_layout, media_kinds
+from ffn_surgery.tasks.samples import Sample, row_samples, unnamed
+from ffn_surgery.tasks.task import Subject, Task
 
 
 class RowTask(Task):
     # The usual names of its columns: of a pair of texts, and of the reference output.
     pair_names: ClassVar[Sequence[tuple[str, str]]] = ()
     target_names: ClassVar[Sequence[str]] = LABEL_NAMES
-    # Whether the reference is fed to the model, as a decoder's is.
-    reads_target: ClassVar[bool] = False
-    # The share of the tokens that is short rows run together.
-    long_share: ClassVar[float] = 0.05
-    # Whether a fit gains by the most varied rows. An embedder loses: its short rows err the most.
-    gains_by_variety: ClassVar[bool] = False
-    # The share of such a fit's tokens that is rows run together in twos.
-    twos_share: ClassVar[float] = 0.0
     # Whether what `describe` says of a row of the data could be published. A transcript could not.
     hides_input: ClassVar[bool] = False
     # Whether it quotes the tokens that the model was fed.
     repeats_input: ClassVar[bool] = False
-    # Whether its labels are classes. Then `reading` is chosen before any label is asked for.
-    has_classes: ClassVar[bool] = False
     reading: Reading
 
-    @cached_property
-    def media(self) -> list[str]:
-        return media_kinds(self.subject.probe)
+    def __init__(self, subject: Subject, options: DataOptions) -> None:
+        super().__init__(subject, options)
+        self.media = media_kinds(subject.probe)
+        if not options.data:
+            raise data_needed(subject.probe, self.name)
 
     @cached_property
     def length(self) -> int:
         text = self.config if self.config.is_encoder_decoder else self.config.get_text_config()
         return self.max_length(text, self.tokenizer.model_max_length)
 
-    def read(self, demand: Demand) -> Prepare:
-        if not self.options.data:
-            raise data_needed(self.subject.probe, self.name)
-        return RowReader(self, demand).corpus
+    def layout(self, columns: Columns, labelled: bool) -> Layout:
+        probe, names = self.subject.probe, self.target_names
+        layout = find_layout(columns, probe, self.options, names, self.text_columns)
+        if labelled and names and not layout.target:
+            raise SurgeryError("The data has no column of labels.", "Give --target-column.")
+        return layout
 
-    def batch_tokens(self) -> int:
-        return self.options.batch_tokens
+    def examples(self, row: Row, layout: Layout) -> list[Example]:
+        if layout.tensors:
+            example = inputs.tensor_example(self.subject.probe, row, layout.tensors)
+            examples = [replace(example, reference=row.get(layout.target or ""))]
+        else:
+            examples = self.encode(row, layout)
+            inputs.require_complete(self.subject.probe, examples[0])
+        for example in examples:
+            if "input_ids" in example.inputs and not self.media:
+                self.checked_ids(example.inputs["input_ids"])
+        return examples
+
+    def token_ids(self, texts: list[str]) -> list[list[int]]:
+        # No more of a long text is encoded than could be kept.
+        kept, side = 2 * CHARACTERS_PER_TOKEN * self.length, self.tokenizer.truncation_side
+        texts = [
+            self.prefix() + (text[-kept:] if side == "left" else text[:kept]) for text in texts
+        ]
+        return self.tokenizer(texts, truncation=True, max_length=self.length).input_ids
+
+    def typical_tokens(self) -> int:
+        return inputs.example_of(self.subject.probe, self.subject.probe.inputs).tokens
+
+    def clip_limits(self) -> tuple[int, float]:
+        return inputs.clip_limits(self.subject)
+
+    @torch.no_grad()
+    def check(self, model: Any, batches: Sequence[Batch]) -> None:
+        cure = "Lower --max-length, and check that the data and the processor suit the model."
+        with explained("The model fails on the longest input", cure):
+            self.predict(model, max(batches, key=lambda batch: batch.tokens / batch.examples))
+
+    def samples(
+        self, given: Sequence[str], layout: Layout, held_out: Sequence[Example]
+    ) -> list[Sample]:
+        # The prefix is private.
+        bare = self.options.model_copy(update={"prefix": ""})
+        task = type(self)(self.subject, bare) if self.repeats_input else self
+        found = row_samples(given, self.for_samples(layout), task.encode)
+        return found or unnamed(held_out if self.hides_input and layout.media else ())
 
     def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
         options = self.options
@@ -92,29 +127,9 @@ class RowTask(Task):
     def for_samples(self, layout: Layout) -> Layout:
         return replace(layout, target=None)
 
-    def encode_sample(self, row: Row, layout: Layout) -> list[Example]:
-        if not self.repeats_input:
-            return self.encode(row, layout)
-        # The prefix is private.
-        return type(self)(self.subject, self.options.model_copy(update={"prefix": ""})).encode(
-            row, layout
-        )
-
     def prefix(self) -> str:
         return self.options.prefix
 
     def choose_reading(self, column: LabelColumn, stray_share: float) -> None:
         given = self.options.labels_are
         self.reading = read_classes(column, self.config.id2label, given, stray_share)
-
-    def label(self, example: Example) -> Any:
-        """What `score` needs, from a reference that is not blank. None if it needs none."""
-        return None
-
-    def complete(self, examples: list[Example], model: Any, team: Team) -> list[Example]:
-        """Add whatever takes the original to work out."""
-        return examples
-
-    def for_fitting(self, examples: list[Example]) -> list[Example]:
-        """Add whatever helps a fit, and would only blur a measurement."""
-        return examples

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ffn_surgery.data.batch import Example
+from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.tasks.examples import Example
-from ffn_surgery.tasks.layout import Layout
 
 SEPARATOR = "||"
 _OPENINGS = "The oldest bridge in the city", "To make good bread, you need", "In 1969, engineers at"
@@ -69,7 +69,9 @@ def _chosen(
 def unnamed(held_out: Sequence[Example]) -> list[Sample]:
     """For images and clips, where an output is too short to give its input away."""
     firsts = held_out[: len(_TEXTS)]
-    return [Sample(f"held-out example {number}", each) for number, each in enumerate(firsts, 1)]
+    return [
+        Sample(f"held-out example {number}", each.loaded()) for number, each in enumerate(firsts, 1)
+    ]
 
 
 def _sample(text: str, layout: Layout, encode: Callable[[Row, Layout], list[Example]]) -> Sample:

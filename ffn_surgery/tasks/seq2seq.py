@@ -9,22 +9,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ffn_surgery.data.batch import DECODER_IDS, Batch, Example, joined_inputs
+from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.forward import greedy
-from ffn_surgery.progress import progress
-from ffn_surgery.tasks.batch import Batch
-from ffn_surgery.tasks.examples import DECODER_IDS, Example, alike, joined_inputs
-from ffn_surgery.tasks.layout import Layout
+from ffn_surgery.recipe import RECIPE
+from ffn_surgery.runtime.forward import greedy
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistic, Statistics, table
 from ffn_surgery.tasks.task import TokenTask, labelled
-from ffn_surgery.team import Team
 
 _LONGEST_WRITTEN = 256
-_RUN_ON_TO, _FULL_LENGTH_EVERY, _SWAPPED_SHARE = 128, 16, 0.3
-# Decoding is bound by reading the weights, so it wants many more rows than a forward pass has.
-_BATCHES_AT_ONCE = 8
 
 
 class Seq2Seq(RowTask, TokenTask):
@@ -34,6 +29,8 @@ class Seq2Seq(RowTask, TokenTask):
     target_names: ClassVar[Sequence[str]] = ("target", "summary", "highlights", "output", "caption")
     reads_target = True
     gains_by_variety = True
+    # Decoding is bound by reading the weights, so it wants many more rows than a forward pass has.
+    writes_at_once = 8
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -65,7 +62,8 @@ class Seq2Seq(RowTask, TokenTask):
         # The transcript of a whole clip is not that of the part which was kept.
         if not reference or (example.truncated and "audio" in self.media):
             expected = 0 if self.media else example.tokens
-            return [replace(example, reference=None, tokens=example.tokens + expected)]
+            tokens = example.tokens + expected
+            return [replace(example, reference=None, unanswered=True, tokens=tokens)]
         count = len(self.tokenizer(text_target=reference, verbose=False).input_ids)
         return [
             replace(
@@ -76,24 +74,9 @@ class Seq2Seq(RowTask, TokenTask):
             )
         ]
 
-    def complete(self, examples: list[Example], model: Any, team: Team) -> list[Example]:
-        unwritten = [example for example in examples if example.reference is None]
-        groups = list(alike(unwritten, _BATCHES_AT_ONCE * self.options.batch_tokens))
-        written: list[Example] = []
-        if groups:
-            with progress("Writing targets", len(team.share(groups))) as advance:
-
-                def write(group: list[int]) -> list[str]:
-                    advance(1)
-                    return self.write(model, joined_inputs([unwritten[index] for index in group]))
-
-                for group, texts in zip(groups, team.map(write, groups), strict=True):
-                    written += [
-                        replace(unwritten[i], reference=t)
-                        for i, t in zip(group, texts, strict=True)
-                    ]
-        given = [example for example in examples if example.reference is not None]
-        return [self._with_decoder(example, model) for example in given + written]
+    def answered(self, model: Any, examples: Sequence[Example]) -> list[Example]:
+        texts = self.write(model, joined_inputs(examples))
+        return [replace(each, reference=text) for each, text in zip(examples, texts, strict=True)]
 
     def for_fitting(self, examples: list[Example]) -> list[Example]:
         """A clip or a picture gives the decoder few words, and only early positions.
@@ -107,8 +90,8 @@ class Seq2Seq(RowTask, TokenTask):
 
         def run_on(index: int, example: Example) -> Example:
             length = (
-                min(_RUN_ON_TO, self.target_length)
-                if index % _FULL_LENGTH_EVERY
+                min(RECIPE.run_on_to, self.target_length)
+                if index % RECIPE.full_run_on_every
                 else self.target_length
             )
             fed = example.inputs[DECODER_IDS][0]
@@ -118,7 +101,7 @@ class Seq2Seq(RowTask, TokenTask):
             # Low ids tend to be the commoner words.
             swaps, keep = torch.rand(2, extra, generator=generator)
             others = (swaps.square() * self.tokenizer.vocab_size).long()
-            tail = words.repeat(extra)[:extra].where(keep > _SWAPPED_SHARE, others)
+            tail = words.repeat(extra)[:extra].where(keep > RECIPE.garbled_share, others)
             mask, targets = (
                 torch.cat([each, each.new_zeros(extra)])
                 for each in (example.mask, example.targets)
@@ -129,10 +112,10 @@ class Seq2Seq(RowTask, TokenTask):
 
         return [run_on(index, example) for index, example in enumerate(examples)]
 
-    def _with_decoder(self, example: Example, model: Any) -> Example:
+    def complete(self, example: Example, model: Any) -> Example:
         fed, targets = self.decoder_tokens(example, model)
         mask = torch.ones_like(targets, dtype=torch.bool)
-        source = example.inputs["input_ids"].numel() if not self.media else None
+        source = example.inputs["input_ids"].shape[-1] if not self.media else None
         tokens = example.tokens if source is None else source + len(fed)
         inputs = example.inputs | {DECODER_IDS: fed[None]}
         return replace(example, inputs=inputs, tokens=tokens, mask=mask, targets=targets)
@@ -191,7 +174,7 @@ class Seq2Seq(RowTask, TokenTask):
             return losses
         return [
             (*loss, text)
-            for loss, text in zip(losses, self.write(model, batch.inputs), strict=True)
+            for loss, text in zip(losses, self.write(model, batch.load()), strict=True)
         ]
 
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ffn_surgery.config import DataOptions
+from ffn_surgery.data.batch import Example
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.fit.caution import FRAMES
-from ffn_surgery.tasks.batch import Demand
-from ffn_surgery.tasks.examples import Example
+from ffn_surgery.recipe import RECIPE, Regularization
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.seq2seq import Seq2Seq
 from ffn_surgery.tasks.statistics import Statistics, ratio
-from ffn_surgery.tasks.task import PositionClasses, Prepare, labelled
+from ffn_surgery.tasks.task import PositionClasses, Subject, labelled
 
 _TRANSCRIPT_NAMES = "text", "transcript", "transcription", "sentence"
 
@@ -44,21 +44,17 @@ class SpeechSeq2Seq(Seq2Seq):
 class Whisper(SpeechSeq2Seq):
     """Its decoder starts with tokens for the language and the task."""
 
-    # Every clip is padded to 30 seconds, so short ones alone would calibrate mostly on silence.
-    long_share = 0.5
+    pads_clips = True
 
-    def read(self, demand: Demand) -> Prepare:
+    def __init__(self, subject: Subject, options: DataOptions) -> None:
         from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-        if (given := self.options.language) and given.lower() not in {
-            *LANGUAGES,
-            *TO_LANGUAGE_CODE,
-        }:
+        super().__init__(subject, options)
+        if (given := options.language) and given.lower() not in {*LANGUAGES, *TO_LANGUAGE_CODE}:
             raise SurgeryError(
                 f"Whisper has no language `{given}`.",
                 "Give --language a code or a name, such as `en` or `german`.",
             )
-        return super().read(demand)
 
     def decoder_tokens(self, example: Example, model: Any) -> tuple[Tensor, Tensor]:
         tokenizer, settings = self.tokenizer, model.generation_config
@@ -83,7 +79,8 @@ class Whisper(SpeechSeq2Seq):
                 return int(
                     model.generation_config.lang_to_id[f"<|{TO_LANGUAGE_CODE.get(given, given)}|>"]
                 )
-        return int(model.detect_language(example.inputs["input_features"].to(model.device))[0])
+        features = example.loaded().inputs["input_features"]
+        return int(model.detect_language(features.to(model.device))[0])
 
     def write(self, model: Any, inputs: dict[str, Any], **settings: Any) -> list[str]:
         if getattr(model.generation_config, "is_multilingual", False):
@@ -96,8 +93,11 @@ class Whisper(SpeechSeq2Seq):
 
 class CTC(RowTask, PositionClasses):
     name = "speech recognition with CTC"
-    caution = FRAMES
     target_names = _TRANSCRIPT_NAMES
+
+    @property
+    def regularization(self) -> Regularization:
+        return RECIPE.frames
 
     def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
         heard = (self.predict(model, self.alone(each)).argmax(-1).tolist() for each in examples)

@@ -1,6 +1,6 @@
 """A metric as numbers for each example, so that it can be resampled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 _RESAMPLES = 1000
 _NEIGHBOURS = 10
-_MOST_VECTORS = 5000
+_MOST_VECTORS, _QUERIES_AT_ONCE = 5000, 256
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,9 @@ def vector_agreement(new: Sequence[np.ndarray], old: Sequence[np.ndarray]) -> St
     return found
 
 
-def _neighbours(vectors: Sequence[np.ndarray]) -> np.ndarray:
-    closeness = similarities(vectors, vectors)
-    np.fill_diagonal(closeness, -np.inf)
-    return np.argpartition(-closeness, _NEIGHBOURS)[:, :_NEIGHBOURS]
+def _neighbours(vectors: Sequence[np.ndarray]) -> Iterator[list[int]]:
+    keys = np.stack(vectors[:_MOST_VECTORS])
+    for start in range(0, len(keys), _QUERIES_AT_ONCE):
+        closeness = keys[start : start + _QUERIES_AT_ONCE] @ keys.T
+        np.fill_diagonal(closeness[:, start:], -np.inf)
+        yield from np.argpartition(-closeness, _NEIGHBOURS)[:, :_NEIGHBOURS].tolist()

@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 
+from ffn_surgery.data.batch import NO_TARGET, Batch, Example
 from ffn_surgery.data.columns import Columns
+from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.left_out import EMPTY
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.tasks.batch import NO_TARGET, Batch
 from ffn_surgery.tasks.classification import micro_f1
-from ffn_surgery.tasks.examples import Example
 from ffn_surgery.tasks.inputs import example_of, text_inputs
-from ffn_surgery.tasks.layout import Layout
 from ffn_surgery.tasks.losses import Labels, class_labels
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistics, kappa, ratio

@@ -1,60 +1,29 @@
 """What `convert`, `recover` and `evaluate` need to know about a kind of model."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ffn_surgery.config import DataOptions
+from ffn_surgery.data.batch import NO_TARGET, Batch, Example
+from ffn_surgery.data.encoder import Encoder, Layout
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.fit.caution import ONE_JOB, OPEN_ENDED, PICTURES, Caution
-from ffn_surgery.tasks.batch import NO_TARGET, Batch, Corpus, Demand
-from ffn_surgery.tasks.examples import Example, batch_of
+from ffn_surgery.models.load import Loader
+from ffn_surgery.models.pooling import SentenceHead
+from ffn_surgery.models.preprocessors import Preprocessors
+from ffn_surgery.models.probe import Probe
+from ffn_surgery.recipe import RECIPE, Regularization
 from ffn_surgery.tasks.losses import CLASS_KL, TOKEN_KL, Labels, Loss, class_labels
-from ffn_surgery.tasks.pooling import SentenceHead
+from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.tasks.statistics import Statistic, Statistics, ratio
-from ffn_surgery.team import Team
-
-# What is left to do once the original is loaded, such as writing text with it.
-type Prepare = Callable[[Any, Team], Corpus]
 
 _DEFAULT_MAX_LENGTH = 2048
 _LENGTH_KEYS = "max_position_embeddings", "max_seq_len", "max_target_positions"
-
-
-@dataclass(frozen=True)
-class Probe:
-    """A small input that a model runs on, and what that shows of it.
-
-    `positions_per_value` turns the size of an image or a clip into a number of tokens.
-    """
-
-    inputs: dict[str, Any]
-    accepted: frozenset[str]
-    outputs: frozenset[str]
-    positions_per_value: float
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        """The arguments that every batch is given."""
-        return {name: value for name, value in self.inputs.items() if not torch.is_tensor(value)}
-
-
-class Preprocessors(Protocol):
-    """Each is loaded when it is first used."""
-
-    @property
-    def tokenizer(self) -> Any: ...
-    @property
-    def image_processor(self) -> Any: ...
-    @property
-    def feature_extractor(self) -> Any: ...
-    @property
-    def processor(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -67,17 +36,22 @@ class Subject:
     preprocessors: Preprocessors
     sentence_head: SentenceHead | None = None
 
+    @classmethod
+    def of(cls, loader: Loader) -> "Subject":
+        head = loader.sentence_modules.head() if loader.sentence_modules else None
+        autos = frozenset(loader.classes.autos)
+        return cls(loader.config, autos, loader.probe, loader.preprocessors, head)
 
-class Task(ABC):
+
+class Task(Encoder):
     name: ClassVar[str]
     loss: Loss
     # Every token is predicted, so every token matters about as much as any other.
     even: ClassVar[bool] = False
-    # How much of a long run's data is prepared at once.
-    round_tokens: ClassVar[int] = 1 << 18
 
     def __init__(self, subject: Subject, options: DataOptions) -> None:
         self.subject, self.config, self.options = subject, subject.config, options
+        self.constants = subject.probe.constants
 
     @property
     def tokenizer(self) -> Any:
@@ -88,12 +62,14 @@ class Task(ABC):
         return "pixel_values" in self.subject.probe.inputs
 
     @property
-    def caution(self) -> Caution:
-        return OPEN_ENDED if self.even else PICTURES if self.reads_images else ONE_JOB
-
-    @abstractmethod
-    def read(self, demand: Demand) -> Prepare:
-        """Read the data, so that bad data is refused before any weights are loaded."""
+    def regularization(self) -> Regularization:
+        return (
+            RECIPE.open_ended
+            if self.even
+            else RECIPE.pictures
+            if self.reads_images
+            else RECIPE.one_job
+        )
 
     @abstractmethod
     def predict(self, model: nn.Module, batch: Batch) -> Any:
@@ -115,12 +91,18 @@ class Task(ABC):
         """How the two models' answers differ."""
         return {}
 
+    @abstractmethod
+    def samples(
+        self, given: Sequence[str], layout: Layout, held_out: Sequence[Example]
+    ) -> list[Sample]:
+        """The inputs whose outputs a report shows."""
+
     def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
         """The model's output for each sample, in a few words. Empty if it has none to show."""
         return []
 
     def alone(self, example: Example) -> Batch:
-        return batch_of([example], self.subject.probe.constants)
+        return Batch.of([example], self.constants)
 
     @cached_property
     def _vocabulary_size(self) -> int | None:
@@ -166,6 +148,7 @@ class TokenTask(_ByPosition):
     """A task whose predictions are distributions over a vocabulary."""
 
     loss = TOKEN_KL
+    predicts_tokens = True
 
     def labels(self, batch: Batch) -> Labels:
         return class_labels(batch.wanted_tokens)

@@ -9,10 +9,10 @@ from pathlib import Path
 import transformers
 from torch import Tensor
 
-from ffn_surgery.checkpoint.output import CHECKPOINTS
 from ffn_surgery.errors import explained, read_versioned
-from ffn_surgery.ownership import json_with, remove_ours, require_ours, tensors_named
-from ffn_surgery.team import Team
+from ffn_surgery.exporting.output import CHECKPOINTS
+from ffn_surgery.runtime.distributed import World
+from ffn_surgery.runtime.ownership import json_with, remove_ours, require_ours, tensors_named
 from ffn_surgery.training.shards import read_parts, sync, write_part
 from ffn_surgery.training.state import FORMAT_VERSION, State
 
@@ -27,10 +27,6 @@ def _is_our_file(path: Path) -> bool:
 
 def _is_all_ours(folder: Path) -> bool:
     return folder.is_dir() and not folder.is_symlink() and all(map(_is_our_file, folder.iterdir()))
-
-
-def named(kind: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{kind}/{name}": tensor for name, tensor in tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,11 @@ class Checkpoint:
             return None
         if (path / _STATE).is_file():
             return cls.open(path)
-        found = _finished(path) or _finished(path / CHECKPOINTS)
-        return cls.open(found[max(found)]) if found else None
+        return cls.latest(path) or cls.latest(path / CHECKPOINTS)
+
+    @classmethod
+    def latest(cls, folder: Path) -> "Checkpoint | None":
+        return cls.open(found[max(found)]) if (found := _finished(folder)) else None
 
     @property
     def work(self) -> Path:
@@ -87,28 +86,24 @@ class Checkpoints:
     """The `keep` latest are kept, and the best."""
 
     folder: Path
-    team: Team
+    world: World
     keep: int
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08}"
 
     def latest(self) -> Checkpoint | None:
-        def look() -> Checkpoint | None:
-            found = _finished(self.folder)
-            return Checkpoint.open(found[max(found)]) if found else None
-
-        return self.team.first(look)
+        return self.world.on_main(lambda: Checkpoint.latest(self.folder))
 
     def stored_bytes(self) -> int:
         return sum(path.stat().st_size for path in filter(_is_our_file, self.folder.glob("*/*")))
 
     def save(self, state: State, tensors: Mapping[str, Tensor]) -> None:
         """A step that is saved already is left as it is."""
-        team, staging = self.team, self.folder / _UNFINISHED
-        if team.first(self.path(state.step).is_dir):
+        world, staging = self.world, self.folder / _UNFINISHED
+        if world.on_main(self.path(state.step).is_dir):
             return
-        part = f"part-{team.rank:05}.safetensors"
+        part = f"part-{world.rank:05}.safetensors"
 
         def begin() -> None:
             self._clear(staging)
@@ -117,7 +112,7 @@ class Checkpoints:
 
         def write() -> str | None:
             with self._writing():
-                return part if write_part(tensors, staging / part, team) else None
+                return part if write_part(tensors, staging / part, world) else None
 
         def commit(parts: tuple[str, ...]) -> None:
             with self._writing():
@@ -132,11 +127,11 @@ class Checkpoints:
                 self._discard(self.path(step))
 
         try:
-            team.first(begin)
-            parts = tuple(filter(None, team.each(write)))
-            team.first(lambda: commit(parts))
+            world.on_main(begin)
+            parts = tuple(filter(None, world.all_gather(write)))
+            world.on_main(lambda: commit(parts))
         finally:
-            if team.leads:
+            if world.is_main:
                 self._clear(staging)
                 with suppress(OSError):
                     self.folder.rmdir()

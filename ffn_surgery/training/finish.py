@@ -6,18 +6,18 @@ from contextlib import contextmanager
 import torch
 from transformers import PreTrainedModel
 
-from ffn_surgery.checkpoint.load import Loader, weights_sha256
-from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.checkpoint.save import save
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.memory import available_memory
-from ffn_surgery.precision import round_to
-from ffn_surgery.report.samples import outputs, side_by_side
-from ffn_surgery.report.schema import Report
-from ffn_surgery.scratch import Scratch
+from ffn_surgery.evaluation.samples import outputs
+from ffn_surgery.exporting.output import Output
+from ffn_surgery.exporting.save import save
+from ffn_surgery.models.load import Loader, weights_sha256
+from ffn_surgery.report.schema import Report, SideBySide
+from ffn_surgery.runtime.memory import available_memory
+from ffn_surgery.runtime.offload import Offload
+from ffn_surgery.runtime.precision import round_to
 from ffn_surgery.surgery.site import Plan
 from ffn_surgery.tasks.samples import Sample
-from ffn_surgery.training.checkpoints import Checkpoint, named
+from ffn_surgery.training.checkpoints import Checkpoint
 from ffn_surgery.training.recovery import Recovery
 from ffn_surgery.training.replica import trained_weights
 from ffn_surgery.training.state import State
@@ -30,20 +30,20 @@ _BYTES_PER_PARAMETER = 12
 @contextmanager
 def on_cpu(
     loader: Loader, checkpoint: Checkpoint | None, plan: Plan, output: Output
-) -> Iterator[tuple[PreTrainedModel, Scratch]]:
+) -> Iterator[tuple[PreTrainedModel, Offload]]:
     """The model in float32, and the files that hold it if memory cannot."""
     needed = _BYTES_PER_PARAMETER * plan.parameters_after
-    scratch = Scratch(output.work, needed > available_memory())
-    with scratch.trimmer.running():
-        model = loader.model(torch.device("cpu"), scratch)
+    offload = Offload(output.work, needed > available_memory())
+    with offload.trimmer.running():
+        model = loader.model(torch.device("cpu"), offload)
         if checkpoint:
             if weights_sha256(model) != checkpoint.state.start.weights_sha256:
                 raise SurgeryError(
                     f"The weights of {loader.source.name} are not those that the run began with.",
                     GIVE_BASE,
                 )
-            checkpoint.read_into(named("weights", trained_weights(model)))
-        yield model, scratch
+            checkpoint.read_into({f"weights/{k}": w for k, w in trained_weights(model).items()})
+        yield model, offload
 
 
 def finish(recovery: Recovery, state: State, samples: Sequence[Sample]) -> Report:
@@ -62,11 +62,11 @@ def finish(recovery: Recovery, state: State, samples: Sequence[Sample]) -> Repor
 
     originals = original_outputs() if samples else []
     best = Checkpoint.open(recovery.checkpoints.path(state.best_step))
-    with on_cpu(loader, best, report.plan, output) as (model, scratch):
+    with on_cpu(loader, best, report.plan, output) as (model, offload):
         round_to(model, dtypes := loader.dtypes(model))
-        shown = side_by_side(samples, originals, outputs(recovery.task, model, samples))
+        shown = SideBySide.of(samples, originals, outputs(recovery.task, model, samples))
         report = report.followed_by(state.but({"after": state.best, "samples": shown}).stage)
-        report = save(model, loader, report, dtypes, output, scratch=scratch)
+        report = save(model, loader, report, dtypes, output, offload=offload)
     output.publish(original.source.folder)
     recovery.checkpoints.discard_all()
     return report

@@ -15,7 +15,7 @@ from accelerate.utils import patch_environment
 from torch import distributed
 
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.team import Team
+from ffn_surgery.runtime.distributed import World, launched_processes
 
 _USE_A_CONFIG = "Launch with --config_file configs/accelerate/ddp.yaml or fsdp2.yaml."
 _NOT_RUN = {
@@ -32,20 +32,12 @@ def _switched_on(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("true", "1")
 
 
-def launched_processes() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
-def processes_here() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
 @dataclass(frozen=True)
 class Cluster:
     """What the launcher asked for."""
 
     accelerator: Any
-    team: Team
+    world: World
     sharded: bool
     bfloat16: bool
     checkpoints_activations: bool
@@ -53,11 +45,11 @@ class Cluster:
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.team.device)
+        return torch.device(self.world.device)
 
     @property
     def layout(self) -> Literal["one process", "DDP", "FSDP2"]:
-        return "FSDP2" if self.sharded else "DDP" if self.team.size > 1 else "one process"
+        return "FSDP2" if self.sharded else "DDP" if self.world.size > 1 else "one process"
 
     @property
     def precision(self) -> Literal["float32", "bfloat16"]:
@@ -110,7 +102,7 @@ def joined(
         place = "cpu" if on_cpu else str(accelerator.device)
         yield Cluster(
             accelerator,
-            Team(accelerator.process_index, size, place),
+            World(accelerator.process_index, size, place),
             sharded=asks_to_shard and size > 1,
             bfloat16=accelerator.mixed_precision == "bf16",
             checkpoints_activations=_switched_on("FSDP_ACTIVATION_CHECKPOINTING"),

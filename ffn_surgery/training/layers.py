@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ffn_surgery.products import fast_products
-from ffn_surgery.surgery.linears import is_linear
+from ffn_surgery.models.linears import is_linear
+from ffn_surgery.runtime.device import fast_products
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict
 

@@ -8,17 +8,18 @@ from dataclasses import dataclass, field
 import torch
 
 from ffn_surgery.config import RecoverOptions
+from ffn_surgery.data.batch import Batch, count_tokens
 from ffn_surgery.data.history import UsedRows
+from ffn_surgery.data.stream import Step, Stream
 from ffn_surgery.errors import Stopped, SurgeryError
-from ffn_surgery.progress import log, progress
+from ffn_surgery.evaluation.compare import LABEL_LOSS
+from ffn_surgery.fit.schedule import rate_factor
 from ffn_surgery.report import doubts
 from ffn_surgery.report.schema import CurvePoint, Metrics, Training
-from ffn_surgery.schedule import rate_factor
-from ffn_surgery.tasks.batch import Batch, count_tokens
-from ffn_surgery.tasks.compare import LABEL_LOSS
+from ffn_surgery.runtime.progress import log, progress
 from ffn_surgery.training.checkpoints import Checkpoints
-from ffn_surgery.training.feed import Feed, Step
-from ffn_surgery.training.logbook import Note
+from ffn_surgery.training.metrics import Note
+from ffn_surgery.training.optimizer import clip_gradients
 from ffn_surgery.training.state import State
 from ffn_surgery.training.trainer import Trainer
 
@@ -28,7 +29,7 @@ class Loop:
     """`state` always describes the trainer's weights. `clock` gives the run's seconds so far."""
 
     trainer: Trainer
-    feed: Feed
+    stream: Stream
     held_out: Sequence[Batch]
     training: Training
     state: State
@@ -45,7 +46,7 @@ class Loop:
     def run(self) -> State:
         """The last state. Its best step is among the checkpoints."""
         layout = self.training.model_dump(exclude={"steps"})
-        self._note("start", processes=self.trainer.team.size, **layout)
+        self._note("start", processes=self.trainer.world.size, **layout)
         if not self.state.stage.curve:
             self._evaluate()
         for doubt in doubts.of_labels(self.state.stage.before):
@@ -53,7 +54,7 @@ class Loop:
         evaluations = self.options.evaluations
         with progress("Recovering", 1, self.state.done, self._speed) as advance:
             started = time.monotonic()
-            for step in self.feed.steps(self.training.batches_per_step, self.note_rows):
+            for step in self.stream.steps(self.training.batches_per_step, self.note_rows):
                 before = self.state.done
                 self._take(step, started)
                 if int(step.done * evaluations) > int(before * evaluations):
@@ -73,8 +74,8 @@ class Loop:
         mine = trainer.accumulate(step.batches)
         is_due = time.monotonic() - self._saved_at >= 60 * self.options.checkpoint_minutes
         votes = torch.tensor([float(mine), self.asked_to_stop(), is_due])
-        loss, stops, saves = trainer.team.sum(votes).tolist()
-        norm = trainer.optimizer.gradient_norm()
+        loss, stops, saves = trainer.world.all_reduce(votes).tolist()
+        norm = clip_gradients(trainer.weights.values(), trainer.world)
         self._require_finite(loss + norm)
         seconds = time.monotonic() - started
         # Only now are the weights known to be good, so they are saved before they are changed.
@@ -87,11 +88,14 @@ class Loop:
 
         started, width = time.monotonic(), step.done - state.done
         rate = self.training.learning_rate * rate_factor(state.done / width, 1 / width)
-        trainer.optimizer.step(state.step, rate, norm)
+        for group in trainer.optimizer.param_groups:
+            group.update(lr=rate, step=state.step)
+        trainer.optimizer.step()
+        trainer.optimizer.zero_grad()
         seconds, tokens = seconds + time.monotonic() - started, count_tokens(step.batches)
         self._tokens, self._seconds = self._tokens + tokens, self._seconds + seconds
-        stage = {"tokens": state.stage.tokens + tokens, "after": {}} | self.feed.account()
-        self.state = state.but(stage, step=state.step + 1, done=step.done, cursor=step.cursor)
+        stage = {"tokens": state.stage.tokens + tokens, "after": {}} | self.stream.account()
+        self.state = state.but(stage, step=state.step + 1, done=step.done, cursor=step.state)
         self._note(
             "train",
             loss=loss,
@@ -123,7 +127,7 @@ class Loop:
     def _save(self) -> None:
         training = self.training.model_copy(update={"steps": self.state.step})
         self.state = self.state.but({"seconds": self.clock(), "training": training})
-        self.checkpoints.save(self.state, self.trainer.optimizer.tensors)
+        self.checkpoints.save(self.state, self.trainer.tensors)
         self._saved_at = time.monotonic()
 
     def _require_finite(self, value: float) -> None:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ffn_surgery.config import RecoverOptions
-from ffn_surgery.forward import tensors_in
+from ffn_surgery.data.batch import Batch, count_tokens
+from ffn_surgery.evaluation.compare import LABEL_LOSS
+from ffn_surgery.evaluation.head import Head, Logits
 from ffn_surgery.report.schema import Metrics
-from ffn_surgery.tasks.batch import Batch, count_tokens
-from ffn_surgery.tasks.compare import LABEL_LOSS
-from ffn_surgery.tasks.head import Head, Logits
+from ffn_surgery.runtime.forward import tensors_in
 from ffn_surgery.tasks.task import Task
 from ffn_surgery.training.replica import Replica
 from ffn_surgery.training.vocabulary import VocabularyLoss

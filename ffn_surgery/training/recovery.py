@@ -1,38 +1,38 @@
 """Set a recovery up, afresh or from a checkpoint, try what could fail late, and run it."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from ffn_surgery.checkpoint.load import Loader
-from ffn_surgery.checkpoint.output import Output
-from ffn_surgery.checkpoint.record import Converted
-from ffn_surgery.checkpoint.row_records import RowRecords
 from ffn_surgery.config import RecoverOptions
+from ffn_surgery.data.batch import count_tokens
+from ffn_surgery.data.dataset import Round, StreamConfig
 from ffn_surgery.data.history import History
-from ffn_surgery.errors import SurgeryError
-from ffn_surgery.precision import flushing_denormals
-from ffn_surgery.products import fast_products
-from ffn_surgery.progress import log
+from ffn_surgery.data.prefetch import spare_workers
+from ffn_surgery.data.stream import Stream, round_tokens
+from ffn_surgery.exporting.converted import Converted
+from ffn_surgery.exporting.output import Output
+from ffn_surgery.exporting.row_records import RowRecords
+from ffn_surgery.models.load import Loader
+from ffn_surgery.recipe import RECIPE
 from ffn_surgery.report.schema import Stage, Training, new_run_id, provenance
+from ffn_surgery.runtime.device import fast_products, flushing_denormals
+from ffn_surgery.runtime.identity import identity, require_same
+from ffn_surgery.runtime.progress import log
 from ffn_surgery.surgery.plan import least_tokens
-from ffn_surgery.tasks.batch import Corpus, Demand, count_tokens
 from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.tasks.task import Task
 from ffn_surgery.training.checkpoints import Checkpoint, Checkpoints
-from ffn_surgery.training.feed import Cursor, Feed
 from ffn_surgery.training.launch import Cluster
-from ffn_surgery.training.logbook import logbook
 from ffn_surgery.training.loop import Loop
+from ffn_surgery.training.metrics import metrics_logger
 from ffn_surgery.training.optimizer import default_accumulation, default_rate
 from ffn_surgery.training.replica import Replica
-from ffn_surgery.training.state import SAME_OR_AFRESH, Start, State, recipe_of, require_same_recipe
+from ffn_surgery.training.state import Start, State
 from ffn_surgery.training.stopping import watching_for_stop
 from ffn_surgery.training.trainer import Trainer
-
-_LEAST_BATCHES_IN_A_ROUND = 64
 
 
 @dataclass(frozen=True)
@@ -52,80 +52,95 @@ class Recovery:
 
     def run(self) -> tuple[State, Sequence[Sample]]:
         """The last state, and the inputs that the report shows."""
-        options, cluster, team = self.options, self.cluster, self.cluster.team
         if resumed := self.checkpoints.latest():
-            require_same_recipe(resumed.state, options, cluster.precision, team.size)
-        with fast_products(cluster.device), flushing_denormals():
-            trainer, corpus, feed = self._load(resumed)
-            state = resumed.state if resumed else self._first_state(trainer, corpus, feed)
-            training = self._training(trainer, feed, state)
-            self._try_out(trainer, corpus)
-            if resumed:
-                team.each(lambda: resumed.read_into(trainer.optimizer.tensors))
-                log(f"Resuming after step {state.step:,}")
-            log(
-                f"{cluster.layout}, world size {team.size}, {cluster.precision}, "
-                f"{training.batches_per_step} batches a step, rate {training.learning_rate:.1e}"
-            )
-            state = state.but({"processes": team.size}, start=self._start(trainer))
-            offset = state.stage.seconds - self.started
+            self._require_same_options(resumed.state)
+        with (
+            fast_products(self.cluster.device),
+            flushing_denormals(),
+            Stream(self._data(resumed), {self.task: 1}) as stream,
+        ):
+            (dataset,) = stream.datasets
+            samples = self.task.samples(self.options.sample, dataset.layout, dataset.held_out)
+            return self._train(stream, resumed), samples
 
-            records = RowRecords(self.output.work if team.leads else None)
-            records.copy_from(self.converted.row_records, self.converted.report)
-            note_rows = partial(records.write, state.stage.run_id)
-
-            with (
-                logbook(self.output.work, state, cluster) as note,
-                watching_for_stop(self.output.work, team) as asked_to_stop,
-            ):
-                parts = trainer, feed, corpus.held_out, training, state, self.checkpoints, options
-                loop = Loop(
-                    *parts, note, note_rows, asked_to_stop, lambda: offset + time.monotonic()
-                )
-                return loop.run(), corpus.samples
-
-    def _load(self, resumed: Checkpoint | None) -> tuple[Trainer, Corpus, Feed]:
-        options, cluster, report = self.options, self.cluster, self.converted.report
-        round_tokens = max(self.task.round_tokens, _LEAST_BATCHES_IN_A_ROUND * options.batch_tokens)
-        demand = Demand.of(
-            options,
-            f"recover {len(report.stages)}",
-            min(least_tokens(report.plan), round_tokens // 2),
-            round_tokens=round_tokens,
-            readers=cluster.team,
-            spool=self.output.work,
-            labelled=bool(options.label_weight),
-            history=cluster.team.first(lambda: self._history(resumed)),
+    def _train(self, stream: Stream, resumed: Checkpoint | None) -> State:
+        cluster, world, work = self.cluster, self.cluster.world, self.output.work
+        trainer, first = self._load(stream, resumed.state if resumed else None)
+        state = resumed.state if resumed else self._first_state(trainer, first, stream)
+        training = self._training(trainer, stream, state)
+        self._try_out(trainer, first)
+        if resumed:
+            world.all_gather(lambda: resumed.read_into(trainer.tensors))
+            log(f"Resuming after step {state.step:,}")
+        log(
+            f"{cluster.layout}, world size {world.size}, {cluster.precision}, "
+            f"{training.batches_per_step} batches a step, rate {training.learning_rate:.1e}"
         )
-        prepare = self.task.read(demand)
+        state = state.but({"processes": world.size}, start=self._start(trainer))
+        offset = state.stage.seconds - self.started
+        records = RowRecords(work if world.is_main else None)
+        records.copy_from(self.converted.row_records, self.converted.report)
+        note_rows = partial(records.write, state.stage.run_id)
+        with metrics_logger(work, state, cluster) as note, watching_for_stop(work, world) as stop:
+            parts = trainer, stream, first.held_out, training, state, self.checkpoints, self.options
+            return Loop(*parts, note, note_rows, stop, lambda: offset + time.monotonic()).run()
 
-        teacher = Replica.load(self.original, cluster, self.output.work, trains=False)
+    def _data(self, resumed: Checkpoint | None) -> StreamConfig:
+        report, world, size = self.converted.report, self.cluster.world, round_tokens(self.task)
+        return StreamConfig.of(
+            self.options,
+            f"recover {len(report.stages)}",
+            min(least_tokens(report.plan), size // 2),
+            round_tokens=size,
+            labelled=bool(self.options.label_weight),
+            history=world.on_main(lambda: self._history(resumed)),
+            world=world,
+            workers=world.on_main(lambda: spare_workers(self.cluster.device)),
+            folder=self.output.work,
+        )
+
+    def _load(self, stream: Stream, then: State | None) -> tuple[Trainer, Round]:
+        cluster, work = self.cluster, self.output.work
+        teacher = Replica.load(self.original, cluster, work, trains=False)
         self.converted.require_original(self.original, teacher.sha256)
-        student = Replica.load(self.student, cluster, self.output.work, trains=True)
-        if resumed and student.sha256 != resumed.state.start.weights_sha256:
-            raise SurgeryError(
-                f"{options.out}.work holds a run that began from other weights, which were in "
-                f"{resumed.state.start.converted}.",
-                SAME_OR_AFRESH,
+        student = Replica.load(self.student, cluster, work, trains=True)
+        if then:
+            require_same(
+                f"{work} holds a run that began from other weights, in {then.start.converted}",
+                *({"SHA-256": each} for each in (then.start.weights_sha256, student.sha256)),
             )
-        if any(site.routed for site in report.plan.sites):
+        if any(site.routed for site in self.converted.report.plan.sites):
             student.give_idle_weights_gradients()
 
-        def with_original(work: Callable[[], Corpus]) -> Corpus:
-            return teacher.use(lambda _: work())
-
-        writers = replace(cluster.team, apart=teacher.gathered)
-        corpus = with_original(lambda: prepare(teacher.model, writers))
-        cursor = resumed.state.cursor if resumed else Cursor()
-        feed = Feed(corpus, options.tokens, round_tokens, cursor, with_original)
-        if resumed and resumed.state.rows_checksum not in (None, corpus.rows.checksum):
-            raise SurgeryError(
-                "The data is not what this run began with: a picture or a clip has changed, or the "
-                f"record of rows in the work folder of {resumed.state.start.converted}.",
-                SAME_OR_AFRESH,
+        writers = replace(cluster.world, apart=teacher.gathered)
+        state = then.cursor if then else None
+        first = stream.start(teacher.model, state, writers, lambda do: teacher.use(lambda _: do()))
+        if then:
+            cause = "The data is not what this run began with"
+            require_same(cause, {"data": str(then.cursor.read)}, {"data": str(stream.state.read)})
+            require_same(
+                f"{cause}. A picture or a clip has changed, or the record of rows in the work "
+                f"folder of {then.start.converted}",
+                {"checksum": then.rows_checksum or first.rows.checksum},
+                {"checksum": first.rows.checksum},
             )
         dtypes = self.student.dtypes(student.model)
-        return Trainer(student, teacher, self.task, corpus, dtypes, options, cluster), corpus, feed
+        return Trainer(student, teacher, self.task, first, dtypes, self.options, cluster), first
+
+    def _identity(self) -> dict[str, Any]:
+        return identity(self.options) | {"precision": self.cluster.precision}
+
+    def _require_same_options(self, state: State) -> None:
+        """Other processes may share the steps differently, but not change them."""
+        then, now, given = dict(state.recipe), self._identity(), self.options.accumulation
+        if (
+            (training := state.stage.training)
+            and given
+            and given != state.stage.options["accumulation"]
+        ):
+            then["batches in a step"] = training.batches_per_step
+            now["batches in a step"] = given * self.cluster.world.size
+        require_same(f"{self.options.out}.work holds a run with other options", then, now)
 
     def _history(self, resumed: Checkpoint | None) -> History:
         """A run that release 0.6.0 began knew of none, and keeps the rows that it chose."""
@@ -146,8 +161,8 @@ class Recovery:
             weights_sha256=trainer.student.sha256,
         )
 
-    def _first_state(self, trainer: Trainer, corpus: Corpus, feed: Feed) -> State:
-        fields: dict[str, Any] = feed.account() | provenance(self.options)
+    def _first_state(self, trainer: Trainer, first: Round, stream: Stream) -> State:
+        fields: dict[str, Any] = stream.account() | provenance(self.options)
         # A control begins from the original.
         changed = self.converted.report.is_of_other_weights(trainer.student.sha256)
         stage = Stage(
@@ -155,43 +170,44 @@ class Recovery:
             run_id=(run_id := new_run_id()),
             weights_changed=changed and not self.options.control,
             seconds=0,
-            held_out_tokens=count_tokens(corpus.held_out),
+            held_out_tokens=count_tokens(first.held_out),
+            recipe=asdict(RECIPE),
             **fields,
         )
         return State(
             run_id=run_id,
-            rows_checksum=corpus.rows.checksum,
-            recipe=recipe_of(self.options, self.cluster.precision),
+            rows_checksum=first.rows.checksum,
+            recipe=self._identity(),
             start=self._start(trainer),
             stage=stage,
-            cursor=feed.cursor,
+            cursor=stream.state,
             best={},
         )
 
-    def _training(self, trainer: Trainer, feed: Feed, state: State) -> Training:
+    def _training(self, trainer: Trainer, stream: Stream, state: State) -> Training:
         """A run keeps the steps and the rate that it began with."""
-        options, cluster, team = self.options, self.cluster, self.cluster.team
+        options, cluster, world = self.options, self.cluster, self.cluster.world
         if begun := state.stage.training:
             return begun.model_copy(update={"layout": cluster.layout})
-        tokens, weights = feed.expected_tokens, trainer.optimizer.weights
+        tokens, weights = stream.expected_tokens, trainer.weights
         accumulation = options.accumulation or default_accumulation(
-            tokens, options.batch_tokens, team.size
+            tokens, options.batch_tokens, world.size
         )
         return Training(
             layout=cluster.layout,
             precision=cluster.precision,
-            batches_per_step=accumulation * team.size,
-            learning_rate=options.learning_rate or default_rate(weights, tokens, team),
+            batches_per_step=accumulation * world.size,
+            learning_rate=options.learning_rate or default_rate(weights, tokens, world),
         )
 
-    def _try_out(self, trainer: Trainer, corpus: Corpus) -> None:
+    def _try_out(self, trainer: Trainer, first: Round) -> None:
         """The disk's room, and the longest batch. The first checkpoint then tries a save."""
-        size = sum(4 * tensor.numel() for tensor in trainer.optimizer.tensors.values())
+        size = sum(4 * tensor.numel() for tensor in trainer.tensors.values())
         # The latest, the best, and one being written or the export.
         needed = (self.options.keep_checkpoints + 2) * size
-        trainer.team.first(
+        trainer.world.on_main(
             lambda: self.output.require_space(needed - self.checkpoints.stored_bytes())
         )
-        longest = max(corpus.train, key=lambda batch: batch.tokens**2 / batch.examples)
-        trainer.accumulate([longest] * trainer.team.size)
-        trainer.optimizer.forget_gradients()
+        longest = max(first.batches, key=lambda batch: batch.tokens**2 / batch.examples)
+        trainer.accumulate([longest] * trainer.world.size)
+        trainer.optimizer.zero_grad()

@@ -14,8 +14,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from ffn_surgery.checkpoint.load import Loader, joint_sha256, weight_digest, weights_sha256
-from ffn_surgery.forward import tensors_in
+from ffn_surgery.models.load import Loader, joint_sha256, weight_digest, weights_sha256
+from ffn_surgery.runtime.forward import tensors_in
 from ffn_surgery.training.launch import Cluster
 from ffn_surgery.training.layers import layers_of
 
@@ -71,22 +71,22 @@ class Replica:
         cls, loader: Loader, cluster: Cluster, folder: Path, trains: bool
     ) -> "Replica":
         """A layer is read, and all but this process's rows are let go, before the next is read."""
-        team, digests = cluster.team, list[bytes]()
+        world, digests = cluster.world, list[bytes]()
         policy = MixedPrecisionPolicy(
             torch.bfloat16 if cluster.bfloat16 else None, torch.float32, cast_forward_inputs=False
         )
-        mesh = init_device_mesh(cluster.device.type, (team.size,))
+        mesh = init_device_mesh(cluster.device.type, (world.size,))
         with loader.in_parts(folder) as (model, read):
             for weight in trained_weights(model).values() if trains else ():
                 weight.requires_grad_(True)
             layers, root = layers_of(model), _Root(model)
             for part in (*layers, root):
-                digests += map(weight_digest, team.share(read(part)))
+                digests += map(weight_digest, world.shard(read(part)))
                 whole = {weight for weight in part.parameters() if not _has_rows(weight)}
                 for weight in whole:
                     weight.data = weight.data.to(cluster.device)
                 fully_shard(part, mesh=mesh, mp_policy=policy, ignored_params=whole)
-        sha256 = joint_sha256(each for share in team.each(lambda: digests) for each in share)
+        sha256 = joint_sha256(each for share in world.all_gather(lambda: digests) for each in share)
         return cls(model, layers, sha256, root, cluster, trains)
 
     @cached_property

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ffn_surgery.team import Team
+from ffn_surgery.runtime.distributed import World
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -20,12 +20,12 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def squared_sizes(tensors: Sequence[Tensor], team: Team) -> Tensor:
+def squared_sizes(tensors: Sequence[Tensor], world: World) -> Tensor:
     """The sum of each whole tensor's squares. All of the tensors are sharded, or none is."""
     # Some of torch's kernels take no empty tensor, which a process's share can be.
     shares = [local(each) if local(each).numel() else local(each).new_zeros(1) for each in tensors]
     squares = torch.stack(torch._foreach_norm(shares)).square()
-    return team.sum(squares) if isinstance(tensors[0], DTensor) else squares
+    return world.all_reduce(squares) if isinstance(tensors[0], DTensor) else squares
 
 
 def sync(path: Path) -> None:
@@ -38,12 +38,12 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_part(tensors: Mapping[str, Tensor], path: Path, team: Team) -> bool:
+def write_part(tensors: Mapping[str, Tensor], path: Path, world: World) -> bool:
     """Whether there was anything to write. The first process writes what is not sharded."""
     mine = {
         name: local(tensor).contiguous()
         for name, tensor in tensors.items()
-        if team.leads or isinstance(tensor, DTensor)
+        if world.is_main or isinstance(tensor, DTensor)
     }
     if mine:
         save_file(mine, path)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ffn_surgery.team import Team
+from ffn_surgery.runtime.distributed import World
 
 STOP_FILE = "stop"
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 @contextmanager
-def watching_for_stop(work: Path, team: Team) -> Iterator[Callable[[], bool]]:
+def watching_for_stop(work: Path, world: World) -> Iterator[Callable[[], bool]]:
     """What it gives says whether this process has been asked.
 
     The file serves once. An empty one is removed. One that holds something is kept, so it counts
@@ -39,6 +39,6 @@ def watching_for_stop(work: Path, team: Team) -> Iterator[Callable[[], bool]]:
         for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
             before = signal.signal(number, lambda *_: signalled.set())
             stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
-        if team.leads:
+        if world.is_main:
             stack.callback(remove)
-        yield lambda: signalled.is_set() or (team.leads and touched() not in (None, at_first))
+        yield lambda: signalled.is_set() or (world.is_main and touched() not in (None, at_first))

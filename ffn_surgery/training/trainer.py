@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.config import RecoverOptions
+from ffn_surgery.data.batch import Batch
+from ffn_surgery.data.dataset import Round
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.precision import Dtypes
-from ffn_surgery.progress import log
+from ffn_surgery.evaluation.compare import compare
+from ffn_surgery.evaluation.head import Head
 from ffn_surgery.report.schema import Metrics
-from ffn_surgery.tasks.batch import Batch, Corpus
-from ffn_surgery.tasks.compare import compare
-from ffn_surgery.tasks.head import Head
-from ffn_surgery.tasks.task import Task, TokenTask
+from ffn_surgery.runtime.precision import Dtypes
+from ffn_surgery.runtime.progress import log
+from ffn_surgery.tasks.task import Task
 from ffn_surgery.training.launch import Cluster
 from ffn_surgery.training.layers import recompute_activations
 from ffn_surgery.training.objective import Objective, Weights, count_labels
-from ffn_surgery.training.optimizer import Optimizer
+from ffn_surgery.training.optimizer import ShardedAdam
 from ffn_surgery.training.replica import Replica, trained_weights
 from ffn_surgery.training.shards import local
 from ffn_surgery.training.vocabulary import VocabularyLoss
@@ -35,14 +36,15 @@ class Trainer:
         student: Replica,
         teacher: Replica,
         task: Task,
-        corpus: Corpus,
+        first: Round,
         dtypes: Dtypes,
         options: RecoverOptions,
         cluster: Cluster,
     ) -> None:
         self.student, self.teacher, self.task = student, teacher, task
-        self.dtypes, self.cluster, self.team = dtypes, cluster, cluster.team
-        self.optimizer = Optimizer(trained_weights(student.model), self.team)
+        self.dtypes, self.cluster, self.world = dtypes, cluster, cluster.world
+        self.weights = trained_weights(student.model)
+        self.optimizer: torch.optim.Optimizer = ShardedAdam(self.weights.values())
         if options.hidden_weight and not 0 < len(student.layers) == len(teacher.layers):
             raise SurgeryError(
                 "This model's layers do not pair up with the original's.",
@@ -50,7 +52,7 @@ class Trainer:
             )
         compiles = options.compile or cluster.compiles
         # Rows of arrays do not say which positions are predictions.
-        sliced = isinstance(task, TokenTask) and corpus.train[0].mask is not None
+        sliced = task.predicts_tokens and first.batches[0].mask is not None
         self.objective = Objective(
             task,
             teacher,
@@ -59,13 +61,22 @@ class Trainer:
             self._head() if sliced else None,
             VocabularyLoss(compiles),
         )
-        self._require_labels(corpus)
+        self._require_labels(first)
         if compiles:
             for layer in (*student.layers, *teacher.layers):
                 layer.forward = torch.compile(layer.forward)
         if options.activation_checkpointing or cluster.checkpoints_activations:
             for layer in student.layers:
                 recompute_activations(layer, cluster.device)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint must hold: the weights, and the optimizer's state for each."""
+        return {
+            f"{kind}/{name}": tensor
+            for name, weight in self.weights.items()
+            for kind, tensor in {"weights": weight, **self.optimizer.state[weight]}.items()
+        }
 
     def _head(self) -> Head | None:
         find = partial(Head.of, inputs=self.task.subject.probe.inputs)
@@ -75,8 +86,8 @@ class Trainer:
         log("This model's logits cannot be made a slice at a time, so they will take more memory.")
         return None
 
-    def _require_labels(self, corpus: Corpus) -> None:
-        parts = corpus.train, corpus.held_out
+    def _require_labels(self, first: Round) -> None:
+        parts = first.batches, first.held_out
         if self.objective.weights.labels and not all(count_labels(self.task, p) for p in parts):
             raise SurgeryError(
                 f"--label-weight is set, but there are no labels for {self.task.name} to train on.",
@@ -86,14 +97,14 @@ class Trainer:
 
     def accumulate(self, step: Sequence[Batch]) -> Tensor:
         """Leave the gradient of the step's mean loss, and return this process's part of it."""
-        team, unit = self.team, self.objective.per_unit(step)
+        world, unit = self.world, self.objective.per_unit(step)
         # The processes' gradients are averaged. One that has run out of batches still takes part.
-        passes = [(batch, team.size) for batch in team.share(step)]
-        passes += [(batch, 0) for batch in team.fillers(step)]
+        passes = [(batch, world.size) for batch in world.shard(step)]
+        passes += [(batch, 0) for batch in world.fillers(step)]
 
         def loss_of(batch: Batch, factor: int, model: Any) -> tuple[Tensor, Tensor]:
             loss = factor * self.objective.loss(model, batch, unit)
-            return loss, loss.detach() / team.size
+            return loss, loss.detach() / world.size
 
         losses = [
             self.student.backward(partial(loss_of, *each), is_last=number == len(passes))
@@ -103,20 +114,20 @@ class Trainer:
 
     def measure(self, batches: Sequence[Batch]) -> Metrics:
         """The student as it would be saved: rounding can undo a small gain."""
-        team = replace(self.team, in_step=self.cluster.sharded)
+        world = replace(self.world, in_step=self.cluster.sharded)
         how = self.objective.head, bool(self.objective.weights.labels)
         with nullcontext() if self.dtypes.are_exact else self._rounded():
             return self.student.use(
                 lambda model: self.teacher.use(
-                    lambda original: compare(self.task, model, original, batches, team, *how)
+                    lambda original: compare(self.task, model, original, batches, world, *how)
                 )
             )
 
     @contextmanager
     def _rounded(self) -> Iterator[None]:
-        weights = [local(weight) for weight in self.optimizer.weights.values()]
+        weights = [local(weight) for weight in self.weights.values()]
         exact = [weight.to("cpu", copy=True) for weight in weights]
-        for weight, whole in zip(weights, self.optimizer.weights.values(), strict=True):
+        for weight, whole in zip(weights, self.weights.values(), strict=True):
             weight.copy_(weight.to(self.dtypes.of(whole)))
         yield
         for weight, saved in zip(weights, exact, strict=True):

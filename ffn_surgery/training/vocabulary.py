@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ffn_surgery.tasks.batch import NO_TARGET
-from ffn_surgery.tasks.head import Logits
+from ffn_surgery.data.batch import NO_TARGET
+from ffn_surgery.evaluation.head import Logits
+from ffn_surgery.recipe import RECIPE
 
-# The size of a sample of the vocabulary, which is drawn only if it is this much smaller.
-WORDS_FOR_EACH_ROW, LEAST_WORDS, _LEAST_SAVING = 12, 2048, 4
-# So that the student cannot hide probability in words that the original never says.
-_EVEN_SHARE = 0.05
+# A sample of the vocabulary is drawn only if it is this much smaller.
+_LEAST_SAVING = 4
 
 
 def _loss_and_gradient(
@@ -62,7 +61,7 @@ def _on_likely_words(
     p = _below_zero(old.columns()).exp_()
     scales = p.sum(0).square().reciprocal()
     importance = (p.square_() @ scales).float().sqrt()
-    importance += _EVEN_SHARE * importance.mean()
+    importance += RECIPE.even_words_share * importance.mean()
     noise = 1 - torch.rand(len(importance), generator=generator)
     priorities, words = (importance / noise.to(importance.device)).topk(size + 1)
     words = words[:-1]
@@ -102,7 +101,7 @@ class VocabularyLoss:
         @torch.no_grad()
         def of_slice(rows: slice) -> tuple[Tensor, Tensor]:
             made, wanted = plain.of(rows), old.of(rows) if old and on_kl else None
-            size = max(LEAST_WORDS, WORDS_FOR_EACH_ROW * len(made.states))
+            size = max(RECIPE.least_words, RECIPE.words_for_each_row * len(made.states))
             if wanted and not on_labels and _LEAST_SAVING * size <= len(new.weight):
                 made, wanted = _on_likely_words(made, wanted, size, generator)
             return self._slice(made, wanted, targets[rows] if on_labels else None, weights)

@@ -1,0 +1,90 @@
+"""A causal language model writes its own calibration text."""
+
+import hashlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ffn_surgery.data.dataset import Round
+from ffn_surgery.data.encoder import Encoder
+from ffn_surgery.data.left_out import LeftOut
+from ffn_surgery.data.text_dataset import TextDataset
+from ffn_surgery.recipe import RECIPE
+from ffn_surgery.runtime.distributed import World
+from ffn_surgery.runtime.forward import generate
+from ffn_surgery.runtime.progress import progress
+
+# Decoding is bound by reading the weights, so it wants many more rows than a forward pass has.
+_BATCHES_AT_ONCE = 12
+
+
+def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """One index for each row, by the inverse CDF: on a CPU, far faster than `multinomial`."""
+    cumulative = logits.float().softmax(-1).cumsum(-1)
+    uniform = torch.rand(len(logits), 1, generator=generator).to(logits.device)
+    index = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    return index.clamp(max=logits.shape[-1] - 1)[:, 0]
+
+
+class GeneratedText(TextDataset):
+    def read(self) -> None:
+        self.name = "text sampled from the original"
+
+    def first_round(self, model: Any, writers: World) -> Round:
+        self.task.check(model, ())
+        config, tokens = self.config, self.config.tokens_in(0)
+        ids = config.cache.load_or_compute(
+            "sampling text",
+            lambda: {"ids": self._written(model, tokens + config.held_out_tokens, "", writers)},
+        )["ids"]
+        self._measured = ids[tokens:]
+        return Round(
+            self._batches(ids[:tokens], 0), self.left_out, held_out=self._held_out_batches()
+        )
+
+    def later_round(self, number: int, start: int, model: Any, writers: World) -> Round:
+        ids = self._written(model, self.config.tokens_in(number), f" round {number}", writers)
+        return Round(self._batches(ids, number), LeftOut())
+
+    def _written(self, model: Any, tokens: int, salt: str, world: World) -> Tensor:
+        salt = f"{self.config.purpose} {self.options.seed}{salt}"
+        return sample_tokens(model, self.task, tokens, salt, world)
+
+
+def sample_tokens(model: Any, task: Encoder, tokens: int, salt: str, world: World) -> Tensor:
+    """A stream of samples from the model's own distribution, the same for any world size."""
+    tokenizer, length = task.tokenizer, min(RECIPE.generated_length, task.length)
+    starts = *task.opening, tokenizer.eos_token_id, tokenizer.bos_token_id, 0
+    start = next(token for token in starts if token is not None)
+    vocabulary = min(len(tokenizer), model.config.get_text_config().vocab_size)
+    samples = math.ceil(tokens / length)
+    rounds = math.ceil(samples / max(1, _BATCHES_AT_ONCE * task.options.batch_tokens // length))
+    rows = math.ceil(samples / rounds)
+
+    def write(round_: int) -> Tensor:
+        seed = int.from_bytes(hashlib.sha256(f"{salt} {round_}".encode()).digest()[:7])
+        generator = torch.Generator().manual_seed(seed)
+
+        def force_a_draw(ids: Tensor, logits: Tensor) -> Tensor:
+            advance(1)
+            chosen = draw(logits, generator)[:, None]
+            return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
+
+        # A random first word spreads the samples over more topics than the model would choose.
+        first = torch.randint(vocabulary, (rows, 1), generator=generator)
+        prompt = torch.cat([torch.full_like(first, start), first], 1).to(model.device)
+        mask = torch.ones_like(prompt)
+        return generate(model, prompt, attention_mask=mask, logits_processor=[force_a_draw]).cpu()
+
+    # The checkpoint's settings (penalties, beams, stop tokens) would bias or cut the samples.
+    settings = model.generation_config
+    model.generation_config = GenerationConfig(max_new_tokens=length - 2, use_cache=True)
+    try:
+        steps = len(world.shard(range(rounds))) * (length - 2)
+        with progress("Sampling text", steps) as advance:
+            return torch.cat(world.map(write, range(rounds))).flatten()[:tokens]
+    finally:
+        model.generation_config = settings

@@ -1,0 +1,1 @@
+"""Writing, checking and opening a converted model's folder."""

@@ -1,0 +1,1 @@
+"""Finding and loading a model and its processors, and seeing what it takes."""

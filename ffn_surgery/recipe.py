@@ -1,0 +1,144 @@
+"""The method's tuned constants, each with its reason. Every stage of a report records them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Regularization:
+    """How far a fit trusts the original weights over the data. Each kind of model has its own."""
+
+    # The original second matrix counts for this many rows, plus this share of all the rows.
+    prior_rows: int = 100
+    prior_share: float = 0.0
+    # A unit that is silent on the data may fire elsewhere. Each is credited with this multiple of
+    # the mean activity, which keeps those with large outputs and holds them still in refinement.
+    unseen_activity: float = 0.0
+    # The share of the earlier blocks' error that a block aims to undo. Most of that error cannot be
+    # told from the block's input, and a fit that chases it adds noise in every layer anew.
+    correction: float = 0.6
+    # The share of the identity that is mixed into the Fisher metric, which few rows estimate.
+    metric_damping: float = 0.02
+    # How much a unit's measured leverage counts in selection, from 0 to 1. It is noisy.
+    leverage_power: float = 0.4
+    # Rows that are much alike want smaller steps of refinement, and their light ones thinned out.
+    rate_scale: float = 1.0
+    most_rows_per_unit: int | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # A model with one job is calibrated on that job. A language model meets text unlike any sample.
+    one_job: Regularization = Regularization()
+    open_ended: Regularization = Regularization(
+        prior_rows=500, unseen_activity=0.15, metric_damping=0.15, leverage_power=0.6
+    )
+    # Neighbouring frames of speech are much alike, so there are far fewer independent rows.
+    frames: Regularization = Regularization(prior_share=0.4, unseen_activity=0.03)
+    # A few hundred pictures show few of the things that a model knows.
+    pictures: Regularization = Regularization(
+        prior_share=0.1,
+        unseen_activity=1.5,
+        correction=1.0,
+        metric_damping=0.3,
+        leverage_power=0.0,
+        rate_scale=0.6,
+        most_rows_per_unit=15,
+    )
+
+    # DATA. Short windows show more documents for the same tokens, which a long run has anyway.
+    short_windows: tuple[tuple[int, float], ...] = (128, 0.45), (256, 0.35)
+    short_windows_up_to: int = 10_000_000
+    # Tokens of one document are alike, so windows are picked from a text several times too long.
+    text_surplus: int = 7
+    largest_text_surplus: int = 3_000_000
+    # Rows compete for variety in small groups, so that odd text cannot take over. Each costs a few
+    # tokens more than it has, or a row of one rare word would always win.
+    variety_candidates: int = 64
+    variety_row_cost: int = 3
+    # Longer samples of a model's own text cost more for each token, and drift into repetition.
+    generated_length: int = 192
+    # Short rows leave later positions unseen, so this share of the tokens is rows run together.
+    # Whisper pads every clip to 30 seconds, and would be calibrated mostly on silence.
+    long_share: float = 0.05
+    padded_long_share: float = 0.5
+    # Clips come round again at these speeds, since speech is scarce.
+    clip_speeds: tuple[float, ...] = 0.9, 1.0, 1.1
+    # A classifier is sure of its training rows, and errs in doubt. Two in one often disagree.
+    twos_share: float = 1 / 3
+    # A clip or a picture gives a decoder few words, so its target runs on, partly garbled.
+    run_on_to: int = 128
+    full_run_on_every: int = 16
+    garbled_share: float = 0.3
+    # As in the pretraining of masked language models.
+    masked_share: float = 0.15
+
+    # SENSITIVITY. A confident model's Fisher metric rests on a few examples. Softening spreads it.
+    fisher_temperature: float = 2.0
+    # A (d, d) covariance needs several times d rows, and a unit that seldom fires needs more.
+    fisher_rows_per_feature: int = 8
+    fisher_share: float = 0.1
+    fisher_most_tokens: int = 32_768
+    # Every row counts for this share of the mean as well, even if no output depends on it.
+    weight_floor: float = 0.5
+    # No row counts for more than this many typical rows, even if its stream is nearly constant.
+    heaviest_row: float = 10
+    # A unit with this share of the median activity gets half its own leverage and half the usual.
+    doubtful_activity: float = 0.1
+    # A huge unit saturates whatever reads it, so its gradient is tiny though its loss is ruinous.
+    least_leverage: float = 0.7
+    # A feature that is scaled to almost nothing is not asked to make up for earlier errors.
+    faint_scale: float = 0.1
+    # An expert also learns from its siblings' tokens, so that one which is seldom chosen fits.
+    borrowed_weight: float = 0.05
+    borrowed_rows_per_unit: int = 4
+
+    # FITTING. Scarce rows are made up to this many for each unit. A copy strays by this share of
+    # the distance between two rows, or by less if it has few fellows, since it grows less real.
+    balanced_rows_per_unit: int = 12
+    stray: float = 0.4
+    copies_for_full_stray: int = 5
+    # The slope, over a unit's spread, at which SiLU stands in for ReLU and still has a gradient.
+    relu_sharpness: float = 12.0
+    # A fitted form of unit is less sure beyond the data, so it must win by this share.
+    form_margin: float = 0.01
+    # Enough to rank the units and start the down projection. Refinement uses every row.
+    solve_rows_per_unit: int = 12
+    # Dropping several at once saves time, but two near-copies each look free to drop.
+    units_dropped_at_once: int = 32
+
+    # REFINEMENT. Each rate is relative to the scale of what it moves, so one set serves all models.
+    gate_rate: float = 0.01
+    up_rate: float = 0.005
+    down_rate: float = 0.035
+    bias_rate: float = 0.002
+    # A block that lost few units starts near its optimum, so its steps are down to this small.
+    least_rate_scale: float = 0.25
+    # One huge unit must not hold all the others still, so it counts for this many medians at most.
+    largest_usual_square: float = 20
+    # Up only rescales a unit by a little, which does no harm where the data is silent.
+    most_up_damping: float = 0.15
+    # Few enough for many steps, and enough for fast products.
+    refine_batch_rows: int = 512
+    # With few rows the steps overshoot. Rows kept out of the fit choose how much of the way to go.
+    validation_share: float = 0.05
+    shares_of_the_way: tuple[float, ...] = 1.0, 0.85, 0.7, 0.5, 0.3, 0.15, 0.05
+    # Of refinement and recovery alike. Both are short, so Adam's memory is too.
+    betas: tuple[float, float] = 0.9, 0.99
+    warmup_share: float = 0.05
+
+    # RECOVERY. The peak rate over the weights' size: one that suits GPT-2's would harm Pythia's.
+    # A shorter run than this has too few steps to average out the noise of the full rate.
+    relative_rate: float = 2e-4
+    tokens_for_full_rate: int = 500_000
+    # Tokens in a step, for each square root of the budget: a longer run wants quieter steps.
+    step_tokens: float = 2.5
+    # So that one odd batch cannot undo the fit.
+    gradient_norm: float = 1.0
+    # The KL is taken on a sample of a large vocabulary, which spares two of three products. A
+    # share is drawn evenly, so the student cannot hide probability in words that are never said.
+    words_for_each_row: int = 12
+    least_words: int = 2048
+    even_words_share: float = 0.05
+
+
+RECIPE = Recipe()

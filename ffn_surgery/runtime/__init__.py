@@ -1,0 +1,1 @@
+"""Devices, precision, processes, memory, progress and the work folder."""
