@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from ffn_surgery.data.batch import Batch
 from ffn_surgery.fit.block import Settings, solved_block
+from ffn_surgery.fit.optimizer import rate_factor
 from ffn_surgery.fit.problem import MLP, Rows
-from ffn_surgery.fit.schedule import rate_factor
 from ffn_surgery.modeling_swiglu import SwiGLU, graft, module_at, new_block
 from ffn_surgery.models.patching import sharing_weights
 from ffn_surgery.recipe import RECIPE

@@ -14,8 +14,7 @@ from ffn_surgery.data.history import UsedRows
 from ffn_surgery.data.prefetch import spare_workers
 from ffn_surgery.data.stream import Stream
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.evaluation.compare import compare
-from ffn_surgery.evaluation.samples import outputs
+from ffn_surgery.evaluation.compare import compare, outputs
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.exporting.row_records import RowRecords
 from ffn_surgery.exporting.save import save
@@ -36,6 +35,7 @@ from ffn_surgery.runtime.step_cache import StepCache
 from ffn_surgery.surgery.distil import distil
 from ffn_surgery.surgery.estimate import estimate, least_disk
 from ffn_surgery.surgery.plan import least_tokens, require_sites
+from ffn_surgery.surgery.sensitivity import Calibration
 from ffn_surgery.surgery.verify import check_mlps
 from ffn_surgery.tasks.choose import choose_task
 from ffn_surgery.tasks.samples import Sample
@@ -65,10 +65,7 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
     memory = (options.memory or available_memory()) // processes_here()
     cost = estimate(plan, loader, options.model_copy(update={"memory": memory}), device)
     offload = Offload(output.work, cost.weights_on_disk)
-    cache, workers = (
-        StepCache(output.finished_steps, world),
-        world.on_main(lambda: spare_workers(device)),
-    )
+    cache, workers = StepCache(output.finished_steps, world), spare_workers(device, world)
     where = {"world": world, "workers": workers, "folder": output.work, "cache": cache}
     stream = Stream(StreamConfig.of(options, "convert", least_tokens(plan), **where), {task: 1})
 
@@ -91,8 +88,8 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
             data = stream.start(original)
         for batch in data.batches:
             cache.depends_on(batch.load())
-        how = dtypes, options.epochs, options.seed, offload, cache, world
-        model, fits = distil(original, task, data.batches, plan.sites, *how)
+        on = Calibration(task, data.batches, plan.sites, options.seed, offload, cache, world)
+        model, fits = distil(original, on, dtypes, options.epochs)
         model = TARGETS[plan.format].model(model, plan, loader.probe.inputs, dtypes)
         stage = Stage(
             command="convert",
@@ -120,8 +117,7 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
         return report
 
     with output.claimed(world), offload.trimmer.running(), stream:
-        (dataset,) = stream.datasets
-        samples = task.samples(options.sample, dataset.layout, dataset.held_out)
+        samples = task.samples(options.sample, stream.datasets[0])
         world.all_gather(lambda: output.require_space(least_disk(plan, loader.weights.dtype, cost)))
         if cost.weights_on_disk:
             log("The weights do not fit in memory, so they are read from disk as they are needed.")

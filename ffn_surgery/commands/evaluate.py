@@ -11,7 +11,8 @@ from ffn_surgery.evaluation.compare import measure
 from ffn_surgery.exporting.converted import Converted
 from ffn_surgery.models.load import Loader, weights_sha256
 from ffn_surgery.models.source import Source
-from ffn_surgery.report import doubts, limits
+from ffn_surgery.report import doubts
+from ffn_surgery.report.metrics import missed, require_known
 from ffn_surgery.report.schema import Evaluation, provenance
 from ffn_surgery.runtime.device import choose_device
 from ffn_surgery.runtime.progress import log, progress
@@ -22,7 +23,7 @@ _GENERATED_TOKENS = 32_768
 
 
 def run(options: EvaluateOptions) -> Evaluation:
-    limits.require_known(options)
+    require_known(options)
     device = choose_device(options.device)
     source = Source.locate(options.converted, options.revision, options.trust_remote_code)
     if options.original and not source.is_converted:
@@ -42,7 +43,8 @@ def run(options: EvaluateOptions) -> Evaluation:
     with Stream(config, {task: 1}) as stream:
         original = None
         if converted and original_loader:
-            original = converted.load_original(original_loader, device)
+            original = original_loader.model(device)
+            converted.require_original(original_loader, weights_sha256(original))
         model = loader.model(device)
         batches = stream.start(model if original is None else original).batches
         with progress("Evaluating", len(batches)) as advance:
@@ -66,7 +68,7 @@ def run(options: EvaluateOptions) -> Evaluation:
         labelled=sum(label is not None for batch in batches for label in batch.labels),
         metrics=metrics,
         intervals={name: span for name, each in statistics.items() if (span := each.interval())},
-        missed=limits.missed(metrics, options),
+        missed=missed(metrics, options),
         weights_sha256=sha256,
         overlap_checked=is_ours and (history.is_whole or not options.data),
         **stream.account(),

@@ -17,9 +17,8 @@ from ffn_surgery.models.source import Source
 from ffn_surgery.report.schema import Evaluation, Report, Stage, provenance
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
-from ffn_surgery.training.checkpoints import Checkpoint
+from ffn_surgery.training.checkpoints import Checkpoint, Start
 from ffn_surgery.training.finish import GIVE_BASE, on_cpu
-from ffn_surgery.training.state import Start
 
 
 def run(options: ExportOptions) -> Report:

@@ -10,7 +10,7 @@ from ffn_surgery.exporting.hub import Repository
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.models.load import Loader
 from ffn_surgery.models.source import Source
-from ffn_surgery.report import limits
+from ffn_surgery.report.metrics import require_known
 from ffn_surgery.report.schema import Evaluation, Report
 from ffn_surgery.runtime.progress import is_main_process, log
 from ffn_surgery.tasks.choose import choose_task
@@ -58,7 +58,7 @@ def _check_later_steps(steps: Steps) -> None:
     Output.checked(options["export"].out, source)
     if options["recover"].control:
         raise SurgeryError("`run` cannot make a control.", "Use `recover --control` for that.")
-    limits.require_known(options["evaluate"])
+    require_known(options["evaluate"])
     loader = Loader(source)
     for later in (options["recover"], options["evaluate"]):
         task = choose_task(loader, later)

@@ -1,6 +1,7 @@
 """The files of a local folder that a command reads, and the rows that pictures or clips make."""
 
-from collections import Counter
+import os
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,11 +16,11 @@ from ffn_surgery.data.left_out import LeftOut
 from ffn_surgery.data.lines import first_rows
 from ffn_surgery.data.media import is_media, kind_of_file
 from ffn_surgery.data.splits import SPLITS, choose_split, split_named, splits_of
-from ffn_surgery.data.walk import files_under
 from ffn_surgery.errors import SurgeryError
 
 _NOTES = "readme", "license", "licence", "notice", "sources", "dataset_info", "dataset_infos"
 _UNLISTED = "the metadata file does not list it"
+_LITTER = "__MACOSX", "__pycache__"
 
 
 @dataclass(frozen=True)
@@ -135,3 +136,36 @@ def _is_note(path: Path) -> bool:
     """Spark leaves _SUCCESS beside its files. Cameras name pictures _DSC0001.JPG."""
     name = path.stem.lower()
     return not _is_media(path) and (name in _NOTES or (name.startswith("_") and not path.suffix))
+
+
+def files_under(root: Path, left_out: LeftOut) -> list[Path]:
+    """Each once. Links are followed last, so a folder is known by its own path if it has one."""
+    real_root = root.resolve()
+    files: list[Path] = []
+    seen, waiting = {*real_root.parents}, deque([root])
+    while waiting:
+        folder = waiting.popleft()
+        if (real := folder.resolve()) in seen:
+            left_out.file(folder, "it links to a folder that is read already, or to one above")
+            continue
+        seen.add(real)
+        entries = os.scandir(folder) if _is_open(folder, left_out) else ()
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            path = folder / entry.name
+            if entry.name.startswith(".") or entry.name in _LITTER:
+                left_out.file(path, "it is hidden")
+            elif entry.is_dir(follow_symlinks=False):
+                waiting.appendleft(path)
+            elif entry.is_file(follow_symlinks=False) or path.is_file():
+                files.append(path)
+            elif path.is_dir():
+                waiting.append(path)
+            else:
+                left_out.file(path, "it is a broken link, or no ordinary file")
+    return sorted(files, key=lambda path: (path.parent.parts, path.name))
+
+
+def _is_open(folder: Path, left_out: LeftOut) -> bool:
+    if not (allowed := os.access(folder, os.R_OK | os.X_OK)):
+        left_out.file(folder, "it is a folder that may not be read")
+    return allowed

@@ -13,16 +13,18 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ffn_surgery.runtime.distributed import World, processes_here
+from ffn_surgery.runtime.distributed import ONE_PROCESS, World, processes_here
 
 _ROWS_IN_A_JOB, _JOBS_AHEAD, _MOST_WORKERS = 8, 16, 8
 
 
-def spare_workers(device: torch.device) -> int:
+def spare_workers(device: torch.device, world: World = ONE_PROCESS) -> int:
     """On a CPU, the model needs every core. Workers are forked, which only Linux does safely."""
     if device.type == "cpu" or sys.platform != "linux" or current_process().daemon:
         return 0
-    return max(0, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // processes_here() - 1))
+    # All look equally far ahead, since they fetch their rows together.
+    cores = min(world.all_gather(lambda: len(os.sched_getaffinity(0)) // processes_here()))
+    return max(0, min(_MOST_WORKERS, cores - 1))
 
 
 class _Jobs(Dataset[Any]):

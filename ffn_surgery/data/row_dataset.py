@@ -95,7 +95,8 @@ class RowDataset(Dataset):
         return open_table(self.options, bool(self.task.media), self.left_out)
 
     def _candidates(self, labels: LabelColumn | None, distinct: set[bytes]) -> Iterator[Candidate]:
-        layout, config, seen, least = self.layout, self.config, 0, self._least_tokens()
+        layout, config, seen = self.layout, self.config, 0
+        least = self._least_tokens() * CHARACTERS_PER_TOKEN
         longest = max(CHARACTERS_AT_ONCE, CHARACTERS_PER_TOKEN * (self.options.max_length or 0))
         needed, holders = () if layout.media else layout.texts, dict[int, int]()
         for row in self._table.rows:
@@ -120,18 +121,14 @@ class RowDataset(Dataset):
             size = sum(min(len(cell), _LONGEST_TEXT) for cell in cells if isinstance(cell, str))
             sizes = [path.stat().st_size for path in paths if path.is_file()]
             content += _content([row.get(layout.target or ""), *sizes])
-            yield Candidate(
-                Drawn(identity, row), identity, size + least * CHARACTERS_PER_TOKEN, content
-            )
+            yield Candidate(Drawn(identity, row), identity, size + least, content)
 
     def _least_tokens(self) -> int:
         """A safe guess at what a row gives besides its text."""
         if not (self.layout.media or self.layout.tensors):
             return 1
         # DINOv2's processor makes images a fifth of the size that its config gives the probe.
-        rows = (
-            self._encode(Drawn(b"%d" % n, {**r})) for n, r in enumerate(self._table.columns.head)
-        )
+        rows = map(self._encode, _numbered(map(dict, self._table.columns.head)))
         first = examples_of(self._take(rows, 1, LeftOut()))
         return 1 + min([self.task.typical_tokens(), *(each.tokens for each in first)]) // 3
 
@@ -226,43 +223,39 @@ class RowDataset(Dataset):
         return self.world.on_main(order)
 
     def _long_rows(self, train: list[Example], places: Sequence[int]) -> list[Example]:
-        task, layout, total = self.task, self.layout, count_tokens(train)
+        task, layout, target, total = self.task, self.layout, self._fed_target, count_tokens(train)
 
         def unreserved(places: Iterable[int]) -> Iterator[Drawn]:
             return (each for each in self._rows_at(places) if each.identity not in self._reserved)
 
         def may_join(row: Row) -> bool:
-            return not (
-                (digests := self._digests(row)) in self._barred or self._was_held_out(digests)
-            )
+            digests = self._digests(row)
+            return digests not in self._barred and not self._was_held_out(digests)
 
         def made_up(rows: Iterable[Row], share: float) -> list[Example]:
-            drawn = (Drawn(b"%d" % index, row) for index, row in enumerate(rows))
-            return examples_of(self._take(self._encoded(drawn), share * total, LeftOut()))
+            return examples_of(self._take(self._encoded(_numbered(rows)), share * total, LeftOut()))
 
-        def twos() -> Iterator[Row]:
-            first = [drawn.place for drawn in islice(unreserved(places), len(train))]
-            yield from long_texts(
-                (d.row for d in self._rows_at(first[::-1])), layout.texts, None, 2
-            )
+        def leading_backwards() -> Iterator[Row]:
+            leading = [drawn.place for drawn in islice(unreserved(places), len(train))]
+            yield from (drawn.row for drawn in self._rows_at(leading[::-1]))
 
         rows = filter(may_join, (drawn.row for drawn in unreserved(reversed(places))))
-        share, target = (
-            RECIPE.padded_long_share if task.pads_clips else RECIPE.long_share,
-            self._fed_target,
-        )
         if layout.inputs == [column := layout.media.get("audio", "")]:
+            clips = long_clips(rows, column, target, *task.clip_limits(), self.options.seed)
             return made_up(
-                long_clips(rows, column, target, *task.clip_limits(), self.options.seed), share
+                clips, RECIPE.padded_long_share if task.pads_clips else RECIPE.long_share
             )
         if layout.media or layout.tensors:
             return []
-        lengths = [example.inputs["input_ids"].shape[-1] for example in train]
-        joined = long_texts(
-            rows, layout.texts, target, 2 * task.length * len(train) // sum(lengths)
-        )
-        long = made_up(joined, share * (max(lengths) < task.length))
-        return long + made_up(twos(), RECIPE.twos_share * (self._varies and task.has_classes))
+        lengths, long = [example.inputs["input_ids"].shape[-1] for example in train], []
+        if max(lengths) < task.length:
+            rows_each = 2 * task.length * len(train) // sum(lengths)
+            long += made_up(long_texts(rows, layout.texts, target, rows_each), RECIPE.long_share)
+        if self._varies and task.has_classes:
+            long += made_up(
+                long_texts(leading_backwards(), layout.texts, None, 2), RECIPE.twos_share
+            )
+        return long
 
     def _batches(
         self, examples: list[Example], model: Any, writers: World, for_fitting: bool = False
@@ -284,6 +277,10 @@ class RowDataset(Dataset):
                 examples = [task.complete(example, model) for example in examples]
             examples = task.for_fitting(examples) if for_fitting else examples
         return collate(examples, task.batch_tokens(), task.constants, self.options.seed)
+
+
+def _numbered(rows: Iterable[Row]) -> Iterator[Drawn]:
+    return (Drawn(b"%d" % index, row) for index, row in enumerate(rows))
 
 
 def _is_stray(example: Example) -> bool:

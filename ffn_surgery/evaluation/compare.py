@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ffn_surgery.data.batch import Batch
+from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.evaluation.head import Head, Logits, slices
 from ffn_surgery.runtime.distributed import ONE_PROCESS, World
-from ffn_surgery.runtime.progress import Advance
+from ffn_surgery.runtime.progress import Advance, log
+from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.tasks.statistics import Statistics, mean, ratio
 from ffn_surgery.tasks.task import Task, by_example
 
@@ -153,3 +155,17 @@ def _distances(task: Task, batch: Batch, predicted: Any, original: Any) -> dict[
         same = predicted.argmax(-1) == original.argmax(-1)
         found["agreement"] = summed(same.reshape(len(same), -1).all(1).cpu())
     return found
+
+
+@torch.no_grad()
+def outputs(task: Task, model: Any, samples: Sequence[Sample]) -> list[str]:
+    """Not every model can write, and hours of work are not thrown away for that."""
+    try:
+        with explained("The report has no sample outputs", ""):
+            texts = task.describe(model, [each.example for each in samples]) if samples else []
+    except SurgeryError as error:
+        log(error.cause)
+        return []
+    # A model that writes may copy what it reads.
+    private = task.options.prefix.strip()
+    return [text.replace(private, "PREFIX") for text in texts] if private else texts

@@ -4,15 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import torch
-from transformers import PreTrainedModel
-
 from ffn_surgery import modeling_swiglu
 from ffn_surgery.config import Options
 from ffn_surgery.errors import SurgeryError, explained, require_format
 from ffn_surgery.exporting.output import remembered_original, work_beside
 from ffn_surgery.exporting.row_records import RowRecords
-from ffn_surgery.models.load import Loader, weights_sha256
+from ffn_surgery.models.load import Loader
 from ffn_surgery.models.source import Source
 from ffn_surgery.report.schema import FORMAT_VERSION, REPORT_NAME, Report
 
@@ -69,11 +66,6 @@ class Converted:
                 _GIVE_ORIGINAL,
             )
         return Loader(Source.locate(name, revision, trust))
-
-    def load_original(self, loader: Loader, device: torch.device) -> PreTrainedModel:
-        original = loader.model(device)
-        self.require_original(loader, weights_sha256(original))
-        return original
 
     def require_original(self, loader: Loader, sha256: str) -> None:
         if sha256 != self.report.origin.weights_sha256:

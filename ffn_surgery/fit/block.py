@@ -9,11 +9,9 @@ from ffn_surgery.fit.balance import balanced, thinned
 from ffn_surgery.fit.inherit import inherit
 from ffn_surgery.fit.problem import CHUNK_ROWS, MLP, Rows, metric_root, relative_error
 from ffn_surgery.fit.refine import refine
-from ffn_surgery.fit.select import select
-from ffn_surgery.fit.solve import NormalEquations
+from ffn_surgery.fit.solve import NormalEquations, select
 from ffn_surgery.modeling_swiglu import GATES, SwiGLU
 from ffn_surgery.recipe import RECIPE, Regularization
-from ffn_surgery.runtime.offload import IN_MEMORY, Offload
 from ffn_surgery.runtime.progress import Advance
 
 
@@ -46,7 +44,6 @@ def fit_block(
     leverage: Tensor,
     settings: Settings,
     generator: torch.Generator,
-    offload: Offload = IN_MEMORY,
     advance: Advance = lambda share: None,
 ) -> Fitted:
     """`metric` is (d, d) and says which output errors matter. `advance` sums to 1.
@@ -59,25 +56,15 @@ def fit_block(
     train, validation = rows[:split], rows[split:].to(device)
     if settings.budget:
         if most := regularization.most_rows_per_unit:
-            train = thinned(train, most * len(mlp.first), generator, offload)
-        train = balanced(mlp, train, settings.budget, generator, offload)
+            train = thinned(train, most * len(mlp.first), generator)
+        train = balanced(mlp, train, settings.budget, generator)
     root = metric_root(metric.to(device), regularization.metric_damping)
 
-    start = solved_block(mlp, train, root, leverage.to(device), settings, generator, offload)
+    start = solved_block(mlp, train, root, leverage.to(device), settings, generator)
     lost = 1 - settings.width / len(mlp.first)
     rate_scale = regularization.rate_scale * min(1.0, 3 * lost + RECIPE.least_rate_scale**2) ** 0.5
-    block = refine(
-        start,
-        train,
-        validation,
-        root,
-        settings.epochs,
-        rate_scale,
-        regularization.unseen_activity,
-        generator,
-        offload,
-        advance,
-    )
+    pace = settings.epochs, rate_scale, regularization.unseen_activity
+    block = refine(start, train, validation, root, *pace, generator, advance)
     mean_up = validation.mean(block.gated.up_proj(validation.inputs))
 
     def ungated(x: Tensor) -> Tensor:
@@ -94,16 +81,15 @@ def solved_block(
     leverage: Tensor,
     settings: Settings,
     generator: torch.Generator,
-    offload: Offload = IN_MEMORY,
 ) -> SwiGLU:
     """Steps 1 to 3."""
     features, hidden = mlp.second.shape
     bias, down_bias = mlp.first_bias is not None, mlp.second_bias is not None
-    few = train.sample(max(CHUNK_ROWS, 2 * features), generator, offload).to(root.device)
+    few = train.sample(max(CHUNK_ROWS, 2 * features), generator).to(root.device)
     units = inherit(mlp, few, settings.gate)
     # With less of a prior, the solve needs more rows.
     solve_rows = RECIPE.solve_rows_per_unit * hidden * (2 if settings.budget else 1)
-    sample = train.sample(max(2 * CHUNK_ROWS, solve_rows), generator, offload)
+    sample = train.sample(max(2 * CHUNK_ROWS, solve_rows), generator)
     equations = NormalEquations.gather(
         units, sample, mlp.second, down_bias, settings.regularization
     )

@@ -1,5 +1,6 @@
-"""Adam with one scale for each unit, and with each unit's inputs centred on where it fires."""
+"""The optimizer of refinement, and the learning-rate schedule that recovery shares."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,11 +11,17 @@ from ffn_surgery.modeling_swiglu import GATES, SwiGLU
 from ffn_surgery.recipe import RECIPE
 
 
-class UnitAdam(torch.optim.Optimizer):
-    """For a block in its Coordinates. `lr` is a factor on the recipe's rates.
+def rate_factor(step: float, steps: float) -> float:
+    """A linear rise, then a linear fall to zero."""
+    warmup = math.ceil(steps * RECIPE.warmup_share)
+    return min((step + 1) / warmup, (steps - step) / (steps - warmup + 1))
 
-    Each linear is stepped as `W (x - centres) + b`, so that a change of W does not also shift its
-    output. `damping` slows the units that seldom get a gradient.
+
+class UnitAdam(torch.optim.Optimizer):
+    """Adam with one scale for each unit of a block. `lr` is a factor on the recipe's rates.
+
+    Each linear is stepped as `W (x - centres) + b`, centred on where each unit fires, so that a
+    change of W does not shift it. `damping` slows the units that seldom get a gradient.
     """
 
     def __init__(self, block: SwiGLU, sample: Rows, damping: float, lr: float = 1.0) -> None:

@@ -40,16 +40,22 @@ class Rows:
     inputs: Tensor
     targets: Tensor
     weights: Tensor
+    offload: Offload = IN_MEMORY
 
-    @staticmethod
-    def joined(parts: Iterable["Rows"], offload: Offload) -> "Rows":
-        return Rows(*offload.joined((p.inputs, p.targets, p.weights) for p in parts))
+    def joined(self, parts: Iterable["Rows"]) -> "Rows":
+        """Kept where these rows are."""
+        inputs, targets, weights = self.offload.joined(part.columns for part in parts)
+        return Rows(inputs, targets, weights, self.offload)
+
+    @property
+    def columns(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.inputs, self.targets, self.weights
 
     def __len__(self) -> int:
         return len(self.weights)
 
     def __getitem__(self, index: slice | Tensor) -> "Rows":
-        return Rows(self.inputs[index], self.targets[index], self.weights[index])
+        return Rows(self.inputs[index], self.targets[index], self.weights[index], self.offload)
 
     def to(self, device: torch.device | None) -> "Rows":
         return Rows(self.inputs.to(device), self.targets.to(device), self.weights.to(device))
@@ -57,19 +63,16 @@ class Rows:
     def chunks(self, device: torch.device | None = None) -> Iterator["Rows"]:
         return (self[i : i + CHUNK_ROWS].to(device) for i in range(0, len(self), CHUNK_ROWS))
 
-    def gathered(self, indices: Tensor, offload: Offload) -> "Rows":
-        """In memory, from rows that may be in `offload`."""
-        columns = self.inputs, self.targets, self.weights
-        return Rows(*(offload.gathered(column, indices) for column in columns))
+    def gathered(self, indices: Tensor) -> "Rows":
+        """In memory."""
+        inputs, targets, weights = (self.offload.gathered(each, indices) for each in self.columns)
+        return Rows(inputs, targets, weights)
 
-    def copied(self, indices: Tensor, offload: Offload) -> "Rows":
-        parts = (self.gathered(chunk, offload) for chunk in indices.split(CHUNK_ROWS))
-        return Rows.joined(parts, offload)
+    def copied(self, indices: Tensor) -> "Rows":
+        return self.joined(map(self.gathered, indices.split(CHUNK_ROWS)))
 
-    def sample(
-        self, count: int, generator: torch.Generator, offload: Offload = IN_MEMORY
-    ) -> "Rows":
-        return self.copied(torch.randperm(len(self), generator=generator)[:count], offload)
+    def sample(self, count: int, generator: torch.Generator) -> "Rows":
+        return self.copied(torch.randperm(len(self), generator=generator)[:count])
 
     def mean(self, values: Tensor) -> Tensor:
         """The weighted mean of (n, k) values."""

@@ -9,13 +9,11 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from ffn_surgery.fit.coordinates import Coordinates
-from ffn_surgery.fit.optimizer import UnitAdam
+from ffn_surgery.fit.optimizer import UnitAdam, rate_factor
 from ffn_surgery.fit.problem import CHUNK_ROWS, Rows, relative_error
-from ffn_surgery.fit.schedule import rate_factor
 from ffn_surgery.modeling_swiglu import SwiGLU
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.device import rough_products
-from ffn_surgery.runtime.offload import Offload
 from ffn_surgery.runtime.progress import Advance
 
 _ROWS_AT_ONCE = 1 << 14
@@ -32,7 +30,6 @@ def refine(
     rate_scale: float,
     damping: float,
     generator: torch.Generator,
-    offload: Offload,
     advance: Advance,
 ) -> SwiGLU:
     """The refined block, or `start` if the validation rows speak against any change.
@@ -40,15 +37,15 @@ def refine(
     `rate_scale` scales every rate, and `damping` is the optimizer's.
     """
     device = root.device
-    sample = train.sample(max(2 * CHUNK_ROWS, 4 * len(root)), generator, offload).to(device)
+    sample = train.sample(max(2 * CHUNK_ROWS, 4 * len(root)), generator).to(device)
     coordinates = Coordinates(start, sample, root)
     origin = coordinates.enter(start)
     block = copy.deepcopy(origin)
     optimizer = UnitAdam(block, coordinates.rows(sample), damping, rate_scale)
-    train = Rows.joined(map(coordinates.rows, train.chunks(device)), offload)
+    train = train.joined(map(coordinates.rows, train.chunks(device)))
 
     steps = max(_LEAST_STEPS, math.ceil(epochs * len(train) / RECIPE.refine_batch_rows))
-    batches = _batches(train, device, generator, offload)
+    batches = _batches(train, device, generator)
     schedule = LambdaLR(optimizer, lambda step: rate_factor(step, steps))
     for _, rows in zip(range(steps), batches, strict=False):
         with torch.enable_grad():
@@ -78,9 +75,7 @@ def _part_of_the_way(origin: SwiGLU, end: SwiGLU, validation: Rows) -> SwiGLU:
     return best
 
 
-def _batches(
-    train: Rows, device: torch.device, generator: torch.Generator, offload: Offload
-) -> Iterator[Rows]:
+def _batches(train: Rows, device: torch.device, generator: torch.Generator) -> Iterator[Rows]:
     """Shuffled epochs without end. The rows may be on disk, so many are read at once, in order."""
 
     def shuffled(count: int, size: int) -> tuple[Tensor, ...]:
@@ -88,5 +83,5 @@ def _batches(
 
     while True:
         for group in shuffled(len(train), _ROWS_AT_ONCE):
-            rows = train.gathered(group.sort().values, offload).to(device)
+            rows = train.gathered(group.sort().values).to(device)
             yield from (rows[batch] for batch in shuffled(len(rows), RECIPE.refine_batch_rows))

@@ -1,4 +1,4 @@
-"""Step 3: the down projection in closed form, with a ridge towards the original weights."""
+"""Steps 2 and 3: choose the units to keep, and solve the down projection in closed form."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ def ridge_for(gram: Tensor, share: float) -> float:
 
 @dataclass(frozen=True)
 class NormalEquations:
-    """`gram @ W = cross` for W of (units, d), in float64. `prior` is the original W."""
+    """`gram @ W = cross` for W of (units, d), in float64. A ridge pulls W to the `prior`."""
 
     gram: Tensor
     cross: Tensor
@@ -78,3 +78,25 @@ class NormalEquations:
         gram = gram[kept[:, None], kept]
         weight = torch.linalg.solve(gram, cross[kept]).T
         return weight.float(), (self.target_mean - weight @ self.unit_mean[kept]).float()
+
+
+def select(equations: NormalEquations, root: Tensor, width: int, leverage: Tensor) -> Tensor:
+    """`width` units by optimal brain surgeon, in order. `root` is of the output's metric."""
+    gram, cross = equations.with_ridge(equations.regularization.unseen_activity)
+    gram = torch.linalg.cholesky(gram)
+    inverse = torch.cholesky_inverse(gram)
+    del gram
+    factors = leverage**equations.regularization.leverage_power
+    solution = inverse @ cross @ root.double()
+    alive = torch.ones(len(inverse), dtype=torch.bool, device=inverse.device)
+    step = max(1, min(RECIPE.units_dropped_at_once, len(inverse) // 64))
+    for surplus in range(len(inverse) - width, 0, -step):
+        # The rise in error if a unit goes and all the others are fitted again.
+        cost = factors * solution.norm(dim=1).square() / inverse.diagonal()
+        cost.masked_fill_(~alive, torch.inf)
+        dropped = cost.topk(min(step, surplus), largest=False).indices
+        handover = torch.linalg.solve(inverse[dropped][:, dropped], inverse[dropped]).T
+        solution.addmm_(handover, solution[dropped], alpha=-1)
+        inverse.addmm_(handover, inverse[dropped], alpha=-1)
+        alive[dropped] = False
+    return alive.nonzero()[:, 0]

@@ -1,4 +1,10 @@
-"""Every metric's name in JSON and in limits, with its label and number format in tables."""
+"""Every metric's name, its label and format in tables, and the limits of --max and --min."""
+
+import re
+
+from ffn_surgery.config import EvaluateOptions
+from ffn_surgery.errors import unknown
+from ffn_surgery.report.schema import Metrics
 
 METRICS = {
     "kl": ("KL from the original", ".4f"),
@@ -24,3 +30,22 @@ METRICS = {
     "parameters": ("parameters", ",.0f"),
     "latency_ms": ("milliseconds a batch", ",.1f"),
 }
+
+
+def require_known(options: EvaluateOptions) -> None:
+    """A slip in a name is caught before the long work."""
+    for name in (*options.max, *options.min):
+        if re.sub(r"^original_|_change$| at .*", "", name) not in METRICS:
+            raise unknown("metric", name, METRICS, f"They are: {', '.join(METRICS)}.")
+
+
+def missed(metrics: Metrics, options: EvaluateOptions) -> tuple[str, ...]:
+    """A metric that was not measured, or is NaN, meets no limit."""
+    faults = []
+    for limits, sign, side in ((options.max, 1, "above"), (options.min, -1, "below")):
+        for name, limit in limits.items():
+            if name not in metrics:
+                faults.append(f"{name} was not measured: this model or this data does not give it")
+            elif not sign * metrics[name] <= sign * limit:
+                faults.append(f"{name} is {metrics[name]:.6g}, {side} the limit of {limit:g}")
+    return tuple(faults)

@@ -10,13 +10,15 @@ from transformers import PreTrainedModel
 
 from ffn_surgery.modeling_swiglu import FROM_THE_TOP
 from ffn_surgery.models.linears import bias_of, is_linear, weight_of
-from ffn_surgery.surgery import flow
 from ffn_surgery.surgery.site import Site, Skipped
 from ffn_surgery.surgery.trace import Function, Step, Trace
 from ffn_surgery.surgery.width import exact_width, matched_width, parameter_count
 
 GATED = "already gated"
 NEVER_RAN = "never ran on the probe input"
+_SPLITS = {"split", "split_with_sizes", "slice", "select", "unbind", "chunk"}
+_MATRIX_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+_ARITHMETIC = {"add", "add_", "sub", "mul", "mul_", "div", "div_", "neg"}
 
 
 class _Unfit(Exception):
@@ -100,7 +102,7 @@ class _Finder:
     def _second(self, first: Step) -> tuple[Step, list[Step]] | None:
         """The MLP's other linear and the steps that act between. None if it is nothing like one."""
         hidden, features = weight_of(self.modules[first.name]).shape[:2]
-        between, ends = flow.downstream(first)
+        between, ends = _downstream(first)
         acting = [step for step in between if not step.transparent]
         if len(ends) != 1 or not any(step.pointwise for step in acting):
             return None
@@ -109,12 +111,12 @@ class _Finder:
             return None
         returns = len(weight_of(self.modules[second.name])) == features
         mixing = next((step for step in acting if not step.pointwise), None)
-        joined = flow.is_joined(first, between)
+        joined = _is_joined(first, between)
         if not (returns and hidden > features):
-            if mixing or joined or not flow.is_nonlinear(between):
+            if mixing or joined or not _is_nonlinear(between):
                 return None
             raise _Unfit("it does not widen and then return to its input's width")
-        if flow.is_gated(first, between):
+        if _is_gated(first, between):
             raise _Unfit(GATED)
         if first.one_by_one or second.one_by_one:
             raise _Unfit("it is made of convolutions, not linear layers")
@@ -206,3 +208,57 @@ class _Finder:
             else:
                 continue
             yield Skipped(path=self.relative(path), reason=reason)
+
+
+def _downstream(first: Step) -> tuple[list[Step], list[Step]]:
+    """The steps from `first` to the next linears or matrix products, and those ends."""
+    between: dict[Step, None] = {}
+    ends: dict[Step, None] = {}
+    frontier = list(first.users)
+    while frontier:
+        step = frontier.pop(0)
+        if (
+            step.linear
+            or step.one_by_one
+            or step.name in _MATRIX_PRODUCTS
+            or "attention" in step.name
+        ):
+            ends[step] = None
+        elif step not in between:
+            between[step] = None
+            frontier += step.users
+    return list(between), list(ends)
+
+
+def _depends_on_a_linear(step: Step) -> bool:
+    seen, frontier = {step}, [step]
+    while frontier:
+        if (current := frontier.pop()).linear or current.one_by_one:
+            return True
+        frontier += set(current.sources) - seen
+        seen.update(current.sources)
+    return False
+
+
+def _joins(step: Step, inside: set[Step]) -> bool:
+    return any(source not in inside and _depends_on_a_linear(source) for source in step.sources)
+
+
+def _is_joined(first: Step, between: list[Step]) -> bool:
+    """Whether something that another linear made comes in on the way."""
+    inside = {first, *between}
+    return any(_joins(step, inside) for step in between if not step.transparent)
+
+
+def _is_gated(first: Step, between: list[Step]) -> bool:
+    """Whether a product joins this linear's output to another's, or to its own other half."""
+    inside = {first, *between}
+    halved = any(step.name in _SPLITS for step in between)
+    products = (step for step in between if step.name in ("mul", "mul_") and len(step.sources) == 2)
+    return any(halved or _joins(step, inside) for step in products)
+
+
+def _is_nonlinear(between: list[Step]) -> bool:
+    return any(
+        step.pointwise and not step.transparent and step.name not in _ARITHMETIC for step in between
+    )

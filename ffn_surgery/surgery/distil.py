@@ -1,6 +1,5 @@
 """Replace a model's MLPs one by one, each fitted to make up for the errors of those before it."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
@@ -8,24 +7,21 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ffn_surgery.data.batch import Batch, count_tokens
+from ffn_surgery.data.batch import count_tokens
 from ffn_surgery.fit.block import Settings, fit_block
 from ffn_surgery.fit.problem import Rows
 from ffn_surgery.modeling_swiglu import SwiGLU, graft, module_at, new_block
 from ffn_surgery.models.patching import sharing_weights
 from ffn_surgery.models.streaming import placed
 from ffn_surgery.runtime.device import fast_products, flushing_denormals
-from ffn_surgery.runtime.distributed import ONE_PROCESS, World
-from ffn_surgery.runtime.offload import IN_MEMORY, Offload
 from ffn_surgery.runtime.precision import Dtypes, round_to
 from ffn_surgery.runtime.progress import log, progress
-from ffn_surgery.runtime.step_cache import Entry, StepCache
+from ffn_surgery.runtime.step_cache import Entry
 from ffn_surgery.surgery.replay import Replay, adds_to_the_stream, can_skip_finished
 from ffn_surgery.surgery.rows import corrective_rows, own_rows, seen_inputs
-from ffn_surgery.surgery.sensitivity import sensitivities
+from ffn_surgery.surgery.sensitivity import Calibration, sensitivities
 from ffn_surgery.surgery.site import BlockFit, Site
 from ffn_surgery.surgery.verify import check_grafts, mlp_at
-from ffn_surgery.tasks.task import Task
 
 # Reading a layer's activations takes about as long as this many epochs of refinement.
 _CAPTURE_COST = 1.7
@@ -34,25 +30,17 @@ _ERRORS = "solved_error", "refined_error", "ungated_error"
 
 @flushing_denormals()
 def distil(
-    original: PreTrainedModel,
-    task: Task,
-    batches: Sequence[Batch],
-    sites: Sequence[Site],
-    dtypes: Dtypes,
-    epochs: float,
-    seed: int,
-    offload: Offload = IN_MEMORY,
-    cache: StepCache | None = None,
-    world: World = ONE_PROCESS,
+    original: PreTrainedModel, on: Calibration, dtypes: Dtypes, epochs: float
 ) -> tuple[PreTrainedModel, list[BlockFit]]:
     """The converted model, which shares all its other weights with the unchanged original.
 
     Its blocks are added to the original's `dtypes`.
     The processes share the passes over the data. The main one fits each block.
     """
-    cache, device = cache or StepCache(), original.device
+    task, batches, sites, offload, world = on.task, on.batches, on.sites, on.offload, on.world
+    cache, seed, device = on.cache, on.seed, original.device
     with fast_products(device):
-        measured = sensitivities(original, task, batches, sites, seed, offload, cache, world)
+        measured = sensitivities(original, on)
     regular = [site for site in sites if not (site.routed or measured[site].irregular)]
     skip_finished = len(regular) == len(sites) and can_skip_finished(original, batches[0], sites)
     if not skip_finished:
@@ -66,6 +54,9 @@ def distil(
     budget = 0 if task.even else count_tokens(batches)
     seen: dict[Site, tuple[Tensor, Tensor]] = {}
 
+    def captured(share: float) -> None:
+        advance(share * _CAPTURE_COST)
+
     def fit(index: int, site: Site) -> Entry:
         nonlocal seen
         # Each block has its own stream, so a run that resumes draws what an unbroken one does.
@@ -73,36 +64,20 @@ def distil(
         mlp, sensitivity = mlp_at(original, site), measured[site]
         with fast_products(device):
             if site in regular:
-                rows = corrective_rows(
-                    teacher,
-                    student,
-                    site,
-                    mlp,
-                    sensitivity,
-                    task,
-                    task.regularization.correction,
-                    lambda share: advance(share * _CAPTURE_COST),
-                )
+                rows = corrective_rows(teacher, student, site, mlp, sensitivity, task, captured)
             else:
                 if site not in seen:
                     experts = [s for s in sites if s.routed and s.layer == site.layer]
-                    seen = seen_inputs(teacher, experts if site.routed else [site], measured, seed)
+                    seen = seen_inputs(teacher, experts if site.routed else [site], measured, on)
                 rows = own_rows(site, mlp, seen, generator, offload)
-                advance(_CAPTURE_COST)
+                captured(1)
         return world.on_main(lambda: fit_to(cast(Rows, rows), site, generator))
 
     def fit_to(rows: Rows, site: Site, generator: torch.Generator) -> Entry:
         mlp, sensitivity = mlp_at(original, site), measured[site]
-        fitted = fit_block(
-            mlp,
-            rows,
-            sensitivity.metric,
-            sensitivity.leverage,
-            Settings(site.width, epochs, site.gate, task.regularization, budget),
-            generator,
-            offload,
-            lambda share: advance(share * epochs),
-        )
+        settings = Settings(site.width, epochs, site.gate, task.regularization, budget)
+        how = sensitivity.metric, sensitivity.leverage, settings, generator
+        fitted = fit_block(mlp, rows, *how, lambda share: advance(share * epochs))
         if fitted.refined_error >= fitted.solved_error:
             log(f"Refining did not help {site.first}, so its gating adds nothing. Use more tokens.")
         errors = {name: torch.tensor(getattr(fitted, name)) for name in _ERRORS}

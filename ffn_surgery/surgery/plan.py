@@ -1,19 +1,21 @@
 """Make the plan from a model without weights, and rehearse it there."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from transformers import PreTrainedModel
 
 from ffn_surgery.errors import REPORT_IT, SurgeryError, explained
-from ffn_surgery.modeling_swiglu import graft, new_block
+from ffn_surgery.modeling_swiglu import FROM_THE_TOP, graft, new_block
 from ffn_surgery.models.patching import sharing_weights
 from ffn_surgery.models.probe import Probe, noise_from_linears
 from ffn_surgery.surgery.discover import GATED, discover
-from ffn_surgery.surgery.patterns import LEFT_OUT, chosen
-from ffn_surgery.surgery.site import Plan, Site
+from ffn_surgery.surgery.site import Plan, Site, Skipped
 from ffn_surgery.surgery.trace import trace, with_functions_as_modules
 from ffn_surgery.surgery.verify import check_grafts
 from ffn_surgery.surgery.width import chosen_width
+
+LEFT_OUT = "left out by --include or --exclude"
 
 
 def make_plan(
@@ -29,7 +31,7 @@ def make_plan(
     traced = with_functions_as_modules(model)
     with explained(f"Cannot trace {architecture}", REPORT_IT), noise_from_linears(traced):
         sites, skipped = discover(traced, trace(traced, probe.inputs))
-    sites, left_out = chosen(sites, include, exclude, model.base_model_prefix)
+    sites, left_out = _chosen(sites, include, exclude, model.base_model_prefix)
     sites = [_shaped(site, width, gate) for site in sites]
 
     rehearsal = sharing_weights(model)
@@ -85,3 +87,30 @@ def require_sites(plan: Plan) -> None:
 def least_tokens(plan: Plan) -> int:
     """With fewer rows than units, the data cannot say which units are redundant."""
     return max(1000, *(site.hidden for site in plan.sites))
+
+
+def _chosen(
+    sites: Sequence[Site], include: Sequence[str], exclude: Sequence[str], base_prefix: str
+) -> tuple[list[Site], list[Skipped]]:
+    """A pattern matches whole parts of a path, so `layer.1` does not match `layer.10`."""
+
+    def matching(patterns: Sequence[str]) -> set[Site]:
+        found: set[Site] = set()
+        for pattern in patterns:
+            glob = f"*.{pattern.strip('./')}.*"
+            matches = {
+                s
+                for s in sites
+                if fnmatchcase(f".{base_prefix}.{s.first.lstrip(FROM_THE_TOP)}.", glob)
+            }
+            if sites and not matches:
+                raise SurgeryError(
+                    f"The pattern `{pattern}` matches no MLP.",
+                    f"Use parts of the paths that `inspect` prints, such as {sites[0].layer}.",
+                )
+            found |= matches
+        return found
+
+    kept = (matching(include) if include else set(sites)) - matching(exclude)
+    left_out = [Skipped(path=site.first, reason=LEFT_OUT) for site in sites if site not in kept]
+    return [site for site in sites if site in kept], left_out

@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
@@ -23,9 +24,50 @@ from ffn_surgery.models.patching import replaced_forward
 from ffn_surgery.runtime.distributed import ONE_PROCESS, World
 from ffn_surgery.runtime.forward import tensors_in
 from ffn_surgery.runtime.offload import IN_MEMORY, Offload
-from ffn_surgery.surgery.residual import ResidualWatch
 from ffn_surgery.surgery.site import Site
+from ffn_surgery.surgery.trace import is_transparent
 from ffn_surgery.surgery.verify import agree, as_rows, observe
+
+_ADDITIONS = torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor
+
+
+class ResidualWatch(TorchDispatchMode):
+    """`stream` is the output plus all that is added to it before anything else is done to it.
+
+    First it may be multiplied by a `scale` for each feature, as LayerScale does. So
+    `stream = scale * output + rest` always holds. If the output is normed first, rest is 0.
+    """
+
+    stream: Tensor
+    scale: Tensor | None = None
+    _followed: Tensor | None = None
+    _untouched = True
+
+    def following(self, output: Tensor) -> Self:
+        # Copies, because later steps may work in place.
+        self.stream, self._followed = output.clone(), output
+        return self
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if uses := sum(tensor is self._followed for tensor in tensors_in(args)):
+            adds = func in _ADDITIONS and uses == 1 and not kwargs
+            scales = (
+                self._untouched and func is torch.ops.aten.mul.Tensor and self._takes_scale(args)
+            )
+            self._untouched &= not (adds or scales)
+            if (adds or scales or is_transparent(func)) and result.numel() == self.stream.numel():
+                self.stream, self._followed = result.clone().reshape(self.stream.shape), result
+            else:
+                self._followed = None
+        return result
+
+    def _takes_scale(self, factors: Any) -> bool:
+        features = self.stream.shape[-1:]
+        for factor in tensors_in(factors):
+            if isinstance(factor, nn.Parameter) and factor.shape == features:
+                self.scale = factor.detach()
+        return self.scale is not None
 
 
 class Capture(NamedTuple):
@@ -62,12 +104,8 @@ class Replay:
         offload: Offload = IN_MEMORY,
         world: World = ONE_PROCESS,
     ) -> None:
-        self.world, self.indices, batches = (
-            world,
-            world.shard(range(len(batches))),
-            world.shard(batches),
-        )
-        self.model, self.batches, self.sites = model, batches, list(sites)
+        self.indices, batches = world.shard(range(len(batches))), world.shard(batches)
+        self.model, self.batches, self.sites, self.world = model, batches, list(sites), world
         self.skip_finished, self.offload = skip_finished, offload
         self._finished: set[str] = set()
         # For each batch, the latest output of each stack of layers.

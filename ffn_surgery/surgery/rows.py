@@ -12,7 +12,7 @@ from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.offload import Offload
 from ffn_surgery.runtime.progress import Advance
 from ffn_surgery.surgery.replay import Capture, Replay
-from ffn_surgery.surgery.sensitivity import Sensitivity, with_floor
+from ffn_surgery.surgery.sensitivity import Calibration, Sensitivity, with_floor
 from ffn_surgery.surgery.site import Site
 from ffn_surgery.tasks.task import Task
 
@@ -24,10 +24,9 @@ def corrective_rows(
     mlp: MLP,
     sensitivity: Sensitivity,
     task: Task,
-    correction: float,
     advance: Advance,
 ) -> Rows | None:
-    """The student's inputs, and the outputs that would take it this share of the way back to the
+    """The student's inputs, and the outputs that would take it a share of the way back to the
     teacher's stream. Only the main process gets them.
     """
 
@@ -40,11 +39,8 @@ def corrective_rows(
             real = sensitivity.real_rows(index, batch, count).to(wanted.inputs.device)
             aligned = have.inputs.shape == wanted.inputs.shape
             have = have if aligned else wanted
-            x, target, known = (
-                have.inputs[real],
-                aim(wanted, have.stream, correction)[real],
-                wanted.inputs[real],
-            )
+            x, known = have.inputs[real], wanted.inputs[real]
+            target = aim(wanted, have.stream, task.regularization.correction)[real]
             _require_finite(site, x, target)
             # A model that picks its top tokens may pick others once it is changed. Those rows no
             # longer pair up, so they are aimed at the MLP's own output.
@@ -69,7 +65,7 @@ def corrective_rows(
     if not task.even:
         damping = weights.clamp(max=1) if task.reads_images else 1
         weights = with_floor(importance) * damping
-    return Rows(inputs, targets, weights)
+    return Rows(inputs, targets, weights, teacher.offload)
 
 
 def aim(wanted: Capture, rest: Tensor, correction: float) -> Tensor:
@@ -87,17 +83,17 @@ def seen_inputs(
     teacher: Replay,
     sites: Sequence[Site],
     sensitivities: dict[Site, Sensitivity],
-    seed: int,
+    on: Calibration,
 ) -> dict[Site, tuple[Tensor, Tensor]]:
     """The teacher's inputs to each of these MLPs over all its calls, and the rows' weights.
 
     Of a batch, no more rows are kept than it has tokens, however many layers share an MLP.
     """
-    generator, store = torch.Generator().manual_seed(seed), teacher.offload.store()
+    generator, store = torch.Generator().manual_seed(on.seed), teacher.offload.store()
     parts: dict[Site, list[tuple[Tensor, Tensor]]] = {site: [] for site in sites}
     mine = ({site: x.cpu() for site, x in seen.items()} for seen in teacher.read_inputs(sites))
-    passes = zip(teacher.indices, teacher.batches, mine, strict=True)
-    for index, batch, seen in teacher.world.stream(passes):
+    passes = zip(on.batches, teacher.world.stream(mine), strict=True)
+    for index, (batch, seen) in enumerate(passes):
         for site, x in seen.items():
             real = sensitivities[site].real_rows(index, batch, len(x)).nonzero()[:, 0]
             kept = real[torch.randperm(len(real), generator=generator)[: batch.tokens]]
@@ -132,7 +128,7 @@ def own_rows(
         )
     _require_finite(site, x)
     (targets,) = offload.joined([mlp(chunk.to(mlp.first))] for chunk in x.split(CHUNK_ROWS))
-    return Rows(x, targets, weights)
+    return Rows(x, targets, weights, offload)
 
 
 def _require_finite(site: Site, *tensors: Tensor) -> None:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -17,7 +17,7 @@ from ffn_surgery.errors import SurgeryError
 from ffn_surgery.modeling_swiglu import module_at
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.distributed import ONE_PROCESS, World
-from ffn_surgery.runtime.offload import Offload, TensorStore
+from ffn_surgery.runtime.offload import IN_MEMORY, Offload, TensorStore
 from ffn_surgery.runtime.progress import progress
 from ffn_surgery.runtime.step_cache import Entry, StepCache
 from ffn_surgery.surgery.site import Site
@@ -25,6 +25,19 @@ from ffn_surgery.surgery.taps import spilling, tapped
 from ffn_surgery.tasks.task import Task
 
 _LEAST_DISTINCT_ROWS, _TOKENS_PER_DISTINCT_ROW = 128, 1000
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What a conversion runs its models on, and where that work is done and kept."""
+
+    task: Task
+    batches: Sequence[Batch]
+    sites: Sequence[Site]
+    seed: int = 0
+    offload: Offload = IN_MEMORY
+    cache: StepCache = field(default_factory=StepCache)
+    world: World = ONE_PROCESS
 
 
 @dataclass(frozen=True)
@@ -154,47 +167,27 @@ class _Meter:
         )
 
 
-def sensitivities(
-    model: PreTrainedModel,
-    task: Task,
-    batches: Sequence[Batch],
-    sites: Sequence[Site],
-    seed: int,
-    offload: Offload,
-    cache: StepCache,
-    world: World = ONE_PROCESS,
-) -> dict[Site, Sensitivity]:
+def sensitivities(model: PreTrainedModel, on: Calibration) -> dict[Site, Sensitivity]:
     def measure() -> Entry:
-        meters = _measure(model, task, batches, sites, seed, offload, world)
-        _require_exercised(meters, count_tokens(batches))
-        return {
-            f"{index} {field}": tensor
-            for index, meter in enumerate(meters.values())
-            for field, tensor in vars(meter.result()).items()
-        }
+        _require_exercised(meters := _measure(model, on), count_tokens(on.batches))
+        results = enumerate(vars(meter.result()) for meter in meters.values())
+        return {f"{index} {name}": each[name] for index, each in results for name in each}
 
     fields: dict[int, Entry] = defaultdict(dict)
-    store = offload.store()
-    for key, tensor in cache.load_or_compute("measuring sensitivity", measure).items():
-        index, field = key.split()
-        fields[int(index)][field] = store.keep(tensor)
-    return {site: Sensitivity(**fields[index]) for index, site in enumerate(sites)}
+    store = on.offload.store()
+    for key, tensor in on.cache.load_or_compute("measuring sensitivity", measure).items():
+        index, name = key.split()
+        fields[int(index)][name] = store.keep(tensor)
+    return {site: Sensitivity(**fields[index]) for index, site in enumerate(on.sites)}
 
 
-def _measure(
-    model: PreTrainedModel,
-    task: Task,
-    batches: Sequence[Batch],
-    sites: Sequence[Site],
-    seed: int,
-    offload: Offload,
-    world: World,
-) -> dict[Site, _Meter]:
+def _measure(model: PreTrainedModel, on: Calibration) -> dict[Site, _Meter]:
+    task, batches, sites, offload, world = on.task, on.batches, on.sites, on.offload, on.world
     tokens = gradient_tokens(count_tokens(batches), max(s.features for s in sites), task.even)
     leading = 1 + bisect_left([*accumulate(batch.tokens for batch in batches)], tokens)
     mine = world.shard(range(len(batches)))
     wanted = [index < leading or batches[index].padded for index in mine]
-    store, generator = offload.weight_store(), torch.Generator().manual_seed(seed + world.rank)
+    store, generator = offload.weight_store(), torch.Generator().manual_seed(on.seed + world.rank)
     meters = {site: _Meter(site, task.even, store) for site in sites}
     with ExitStack() as stack, torch.enable_grad():
         advance = stack.enter_context(progress("Measuring sensitivity", sum(wanted)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.data.batch import Batch, Example
+from ffn_surgery.data.dataset import Dataset
 from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import SurgeryError, explained
@@ -45,9 +46,7 @@ class CausalLM(TokenTask):
         ids = self.token_ids([row["text"]])[0] + [end for end in ends if end is not None][:1]
         return [Example({"input_ids": self.checked_ids(torch.tensor([ids]).long())}, len(ids))]
 
-    def samples(
-        self, given: Sequence[str], layout: Layout, held_out: Sequence[Example]
-    ) -> list[Sample]:
+    def samples(self, given: Sequence[str], data: Dataset) -> list[Sample]:
         return openings(given, self._prompt)
 
     def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:

@@ -8,7 +8,7 @@ from ffn_surgery.tasks.captioning import Captioning
 from ffn_surgery.tasks.causal_lm import CausalLM
 from ffn_surgery.tasks.classification import Classification, MultiLabel, Scoring
 from ffn_surgery.tasks.embedding import PARTNER_OUTPUTS, Backbone, DualEncoder, Embedding
-from ffn_surgery.tasks.layout import media_kinds, needed_tensors
+from ffn_surgery.tasks.inputs import media_kinds, needed_tensors
 from ffn_surgery.tasks.masked_lm import MaskedLM
 from ffn_surgery.tasks.outputs import Outputs
 from ffn_surgery.tasks.question_answering import QuestionAnswering

@@ -11,7 +11,7 @@ from torch.nn import functional
 from ffn_surgery.data.batch import NO_TARGET, Batch, Example
 from ffn_surgery.data.labels import LabelColumn, Reading, number
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.tasks.layout import PAIR_NAMES
+from ffn_surgery.tasks.inputs import PAIR_NAMES
 from ffn_surgery.tasks.losses import CLASS_KL, SQUARED_ERROR, Labels, class_labels
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import (

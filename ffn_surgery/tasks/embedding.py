@@ -15,8 +15,8 @@ from ffn_surgery.data.batch import Batch, Example
 from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.labels import number
-from ffn_surgery.models.pooling import SentenceHead
-from ffn_surgery.tasks.layout import PAIR_NAMES
+from ffn_surgery.models.sentence import SentenceHead
+from ffn_surgery.tasks.inputs import PAIR_NAMES
 from ffn_surgery.tasks.losses import COSINE
 from ffn_surgery.tasks.outputs import Outputs
 from ffn_surgery.tasks.row_task import RowTask

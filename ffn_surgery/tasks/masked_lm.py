@@ -14,7 +14,7 @@ from ffn_surgery.data.left_out import EMPTY
 from ffn_surgery.data.media import Unusable
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.recipe import RECIPE
-from ffn_surgery.tasks.layout import PAIR_NAMES
+from ffn_surgery.tasks.inputs import PAIR_NAMES
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.task import TokenTask
 

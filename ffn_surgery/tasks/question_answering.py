@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ffn_surgery.data.batch import NO_TARGET, Batch, Example
 from ffn_surgery.data.columns import Columns
-from ffn_surgery.tasks.layout import PAIR_NAMES
+from ffn_surgery.tasks.inputs import PAIR_NAMES
 from ffn_surgery.tasks.losses import CLASS_KL, Labels, class_labels
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistics, mean

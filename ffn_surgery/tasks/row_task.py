@@ -10,13 +10,14 @@ import torch
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.batch import Batch, Example
 from ffn_surgery.data.columns import LABEL_NAMES, Columns, is_chat
+from ffn_surgery.data.dataset import Dataset
 from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.labels import LabelColumn, Reading, read_classes
 from ffn_surgery.data.sampler import CHARACTERS_PER_TOKEN
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.tasks import inputs
-from ffn_surgery.tasks.layout import data_needed, find_layout, media_kinds
+from ffn_surgery.tasks.inputs import data_needed, find_layout, media_kinds
 from ffn_surgery.tasks.samples import Sample, row_samples, unnamed
 from ffn_surgery.tasks.task import Subject, Task
 
@@ -81,14 +82,12 @@ class RowTask(Task):
         with explained("The model fails on the longest input", cure):
             self.predict(model, max(batches, key=lambda batch: batch.tokens / batch.examples))
 
-    def samples(
-        self, given: Sequence[str], layout: Layout, held_out: Sequence[Example]
-    ) -> list[Sample]:
+    def samples(self, given: Sequence[str], data: Dataset) -> list[Sample]:
         # The prefix is private.
         bare = self.options.model_copy(update={"prefix": ""})
         task = type(self)(self.subject, bare) if self.repeats_input else self
-        found = row_samples(given, self.for_samples(layout), task.encode)
-        return found or unnamed(held_out if self.hides_input and layout.media else ())
+        found = row_samples(given, self.for_samples(data.layout), task.encode)
+        return found or unnamed(data.held_out if self.hides_input and data.layout.media else ())
 
     def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
         options = self.options

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.batch import NO_TARGET, Batch, Example
-from ffn_surgery.data.encoder import Encoder, Layout
+from ffn_surgery.data.dataset import Dataset
+from ffn_surgery.data.encoder import Encoder
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.models.load import Loader
-from ffn_surgery.models.pooling import SentenceHead
 from ffn_surgery.models.preprocessors import Preprocessors
 from ffn_surgery.models.probe import Probe
+from ffn_surgery.models.sentence import SentenceHead
 from ffn_surgery.recipe import RECIPE, Regularization
 from ffn_surgery.tasks.losses import CLASS_KL, TOKEN_KL, Labels, Loss, class_labels
 from ffn_surgery.tasks.samples import Sample
@@ -92,9 +93,7 @@ class Task(Encoder):
         return {}
 
     @abstractmethod
-    def samples(
-        self, given: Sequence[str], layout: Layout, held_out: Sequence[Example]
-    ) -> list[Sample]:
+    def samples(self, given: Sequence[str], data: Dataset) -> list[Sample]:
         """The inputs whose outputs a report shows."""
 
     def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:

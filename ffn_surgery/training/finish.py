@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.evaluation.samples import outputs
+from ffn_surgery.evaluation.compare import outputs
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.exporting.save import save
 from ffn_surgery.models.load import Loader, weights_sha256
@@ -17,10 +17,9 @@ from ffn_surgery.runtime.offload import Offload
 from ffn_surgery.runtime.precision import round_to
 from ffn_surgery.surgery.site import Plan
 from ffn_surgery.tasks.samples import Sample
-from ffn_surgery.training.checkpoints import Checkpoint
+from ffn_surgery.training.checkpoints import Checkpoint, State
 from ffn_surgery.training.recovery import Recovery
 from ffn_surgery.training.replica import trained_weights
-from ffn_surgery.training.state import State
 
 GIVE_BASE = "Give --base the converted model that `recover` was run on."
 # The model in float32 and rounded, and the export once it is loaded to be checked.

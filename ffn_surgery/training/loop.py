@@ -13,14 +13,13 @@ from ffn_surgery.data.history import UsedRows
 from ffn_surgery.data.stream import Step, Stream
 from ffn_surgery.errors import Stopped, SurgeryError
 from ffn_surgery.evaluation.compare import LABEL_LOSS
-from ffn_surgery.fit.schedule import rate_factor
+from ffn_surgery.fit.optimizer import rate_factor
 from ffn_surgery.report import doubts
 from ffn_surgery.report.schema import CurvePoint, Metrics, Training
 from ffn_surgery.runtime.progress import log, progress
-from ffn_surgery.training.checkpoints import Checkpoints
+from ffn_surgery.training.checkpoints import Checkpoints, State
 from ffn_surgery.training.metrics import Note
 from ffn_surgery.training.optimizer import clip_gradients
-from ffn_surgery.training.state import State
 from ffn_surgery.training.trainer import Trainer
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from ffn_surgery.errors import SurgeryError, explained, writing
 from ffn_surgery.runtime.ownership import require_ours
+from ffn_surgery.training.checkpoints import State
 from ffn_surgery.training.launch import Cluster
-from ffn_surgery.training.state import State
 
 NAME = "metrics.jsonl"
 _FORMAT_VERSION = 1

@@ -24,13 +24,12 @@ from ffn_surgery.runtime.progress import log
 from ffn_surgery.surgery.plan import least_tokens
 from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.tasks.task import Task
-from ffn_surgery.training.checkpoints import Checkpoint, Checkpoints
+from ffn_surgery.training.checkpoints import Checkpoint, Checkpoints, Start, State
 from ffn_surgery.training.launch import Cluster
 from ffn_surgery.training.loop import Loop
 from ffn_surgery.training.metrics import metrics_logger
 from ffn_surgery.training.optimizer import default_accumulation, default_rate
 from ffn_surgery.training.replica import Replica
-from ffn_surgery.training.state import Start, State
 from ffn_surgery.training.stopping import watching_for_stop
 from ffn_surgery.training.trainer import Trainer
 
@@ -59,8 +58,7 @@ class Recovery:
             flushing_denormals(),
             Stream(self._data(resumed), {self.task: 1}) as stream,
         ):
-            (dataset,) = stream.datasets
-            samples = self.task.samples(self.options.sample, dataset.layout, dataset.held_out)
+            samples = self.task.samples(self.options.sample, stream.datasets[0])
             return self._train(stream, resumed), samples
 
     def _train(self, stream: Stream, resumed: Checkpoint | None) -> State:
@@ -95,7 +93,7 @@ class Recovery:
             labelled=bool(self.options.label_weight),
             history=world.on_main(lambda: self._history(resumed)),
             world=world,
-            workers=world.on_main(lambda: spare_workers(self.cluster.device)),
+            workers=spare_workers(self.cluster.device, world),
             folder=self.output.work,
         )
 

@@ -1,9 +1,10 @@
 """One process's part of a model: all of it, a DDP copy, or its FSDP2 shards."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from ffn_surgery.models.linears import is_linear
 from ffn_surgery.models.load import Loader, joint_sha256, weight_digest, weights_sha256
+from ffn_surgery.runtime.device import fast_products
 from ffn_surgery.runtime.forward import tensors_in
 from ffn_surgery.training.launch import Cluster
-from ffn_surgery.training.layers import layers_of
+
+_CONTAINERS = nn.ModuleList, nn.ModuleDict
 
 
 class _Root(nn.Module):
@@ -148,3 +153,39 @@ def _touch_every_weight(layer: nn.Module, args: Any, output: Any) -> None:
     if torch.is_grad_enabled():
         weights = (weight for weight in layer.parameters() if weight.requires_grad)
         tensors_in(output)[0].add_(0 * sum(weight.flatten()[0] for weight in weights))
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """What is sharded, recomputed, compiled and matched: the outermost members of lists that hold
+    a linear layer and share no weight with others.
+    """
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+
+    def stands_alone(module: nn.Module) -> bool:
+        is_block = not isinstance(module, _CONTAINERS) and not is_linear(module)
+        own = all(everywhere[weight] == count for weight, count in uses(module).items())
+        return is_block and own and any(map(is_linear, module.modules()))
+
+    def within(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            if isinstance(parent, nn.ModuleList) and stands_alone(child):
+                yield child
+            else:
+                yield from within(child)
+
+    return list(within(model))
+
+
+def recompute_activations(layer: nn.Module, device: torch.device) -> None:
+    """transformers' own switch works only with dropout on."""
+    layer.forward = partial(
+        checkpoint,
+        layer.forward,
+        use_reentrant=False,
+        # The second run must take the same path through the products as the first.
+        context_fn=lambda: (nullcontext(), fast_products(device)),
+    )

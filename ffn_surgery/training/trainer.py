@@ -20,10 +20,9 @@ from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.tasks.task import Task
 from ffn_surgery.training.launch import Cluster
-from ffn_surgery.training.layers import recompute_activations
 from ffn_surgery.training.objective import Objective, Weights, count_labels
 from ffn_surgery.training.optimizer import ShardedAdam
-from ffn_surgery.training.replica import Replica, trained_weights
+from ffn_surgery.training.replica import Replica, recompute_activations, trained_weights
 from ffn_surgery.training.shards import local
 from ffn_surgery.training.vocabulary import VocabularyLoss
 

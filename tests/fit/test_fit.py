@@ -8,10 +8,9 @@ from ffn_surgery.fit import refine
 from ffn_surgery.fit.block import Settings, fit_block
 from ffn_surgery.fit.coordinates import Coordinates
 from ffn_surgery.fit.inherit import inherit
+from ffn_surgery.fit.optimizer import rate_factor
 from ffn_surgery.fit.problem import MLP, Rows, metric_root, relative_error
-from ffn_surgery.fit.schedule import rate_factor
-from ffn_surgery.fit.select import select
-from ffn_surgery.fit.solve import NormalEquations
+from ffn_surgery.fit.solve import NormalEquations, select
 from ffn_surgery.modeling_swiglu import SwiGLU
 from ffn_surgery.recipe import RECIPE
 

@@ -99,8 +99,8 @@ def test_gathering_by_stretches_is_indexing(count, tmp_path, monkeypatch):
     assert torch.equal(offload.Offload(tmp_path).gathered(tensor, indices), tensor[indices])
 
 
-def test_a_shelf_and_a_join_keep_values_shapes_and_types(tmp_path):
-    store = offload.Offload(tmp_path)
+def test_a_store_and_a_join_keep_values_shapes_and_types(tmp_path):
+    on_disk = offload.Offload(tmp_path)
     tensors = [
         torch.randn(3, 5).T,
         torch.tensor(True),
@@ -109,12 +109,12 @@ def test_a_shelf_and_a_join_keep_values_shapes_and_types(tmp_path):
         torch.arange(3_000_000),
         torch.ones(1).expand(9),
     ]
-    store = store.store()
+    store = on_disk.store()
     for kept, tensor in zip([store.keep(each) for each in tensors], tensors, strict=True):
         assert kept.dtype == tensor.dtype
         assert torch.equal(kept, tensor)
     parts = [(torch.randn(count, 2), torch.arange(count)) for count in (3, 0, 5)]
-    assert all(map(torch.equal, store.joined(iter(parts)), offload.IN_MEMORY.joined(parts)))
+    assert all(map(torch.equal, on_disk.joined(iter(parts)), offload.IN_MEMORY.joined(parts)))
     assert not list(tmp_path.iterdir())
 
 

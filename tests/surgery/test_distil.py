@@ -12,13 +12,12 @@ from ffn_surgery.data.windows import window_batch
 from ffn_surgery.evaluation.compare import compare
 from ffn_surgery.models.linears import is_linear
 from ffn_surgery.models.probe import find_probe
-from ffn_surgery.runtime.offload import IN_MEMORY
+from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.precision import Dtypes
-from ffn_surgery.runtime.step_cache import StepCache
 from ffn_surgery.surgery.distil import distil
 from ffn_surgery.surgery.replay import Replay, can_skip_finished
 from ffn_surgery.surgery.rows import aim, corrective_rows
-from ffn_surgery.surgery.sensitivity import sensitivities
+from ffn_surgery.surgery.sensitivity import Calibration, sensitivities
 from ffn_surgery.surgery.verify import mlp_at
 from ffn_surgery.tasks.causal_lm import CausalLM
 from ffn_surgery.tasks.task import Subject
@@ -37,9 +36,7 @@ def task_for(model):
 
 def run(model, batches):
     sites = plan_of(model).sites
-    return distil(model, task_for(model), batches, sites, Dtypes(torch.float32), epochs=1, seed=0)[
-        0
-    ]
+    return distil(model, Calibration(task_for(model), batches, sites), Dtypes(torch.float32), 1)[0]
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "opt", "bloom", "falcon", "phi", "mpt"])
@@ -62,7 +59,7 @@ def test_the_stream_is_the_layers_output_however_the_residual_is_written(model_t
 
 def test_a_second_linear_in_a_module_of_its_own_still_reaches_the_stream(monkeypatch):
     model = miniature("data2vec-vision")
-    batch, sites = Batch(find_probe(model).inputs, 1, 17), plan_of(model).sites
+    batch, sites = Batch(find_probe(model).inputs.copy, 1, 17), plan_of(model).sites
     assert can_skip_finished(model, batch, sites)
     capture = Replay._capture
 
@@ -100,7 +97,10 @@ def test_a_scaled_output_is_aimed_at_the_teachers_stream():
     model = miniature("dinov2", image_size=64, patch_size=16).requires_grad_(False)
     scale = model.base_model.encoder.layer[0].layer_scale2.lambda1.uniform_(0.5, 1).mul_(-1)
     scale[0] = 1e-6
-    batch, sites = Batch({"pixel_values": torch.randn(2, 3, 64, 64)}, 2, 34), plan_of(model).sites
+    batch, sites = (
+        Batch({"pixel_values": torch.randn(2, 3, 64, 64)}.copy, 2, 34),
+        plan_of(model).sites,
+    )
     whole, partial = (Replay(model, [batch], sites, skip_finished=True) for _ in range(2))
     (wanted,), (rest,) = whole.read(sites[0]), partial.read(sites[0], without_mlp=True)
     hidden = model(**batch.load(), output_hidden_states=True).hidden_states[1]
@@ -115,7 +115,7 @@ def test_a_scaled_output_is_aimed_at_the_teachers_stream():
 
 def test_an_audio_front_end_runs_once_and_changes_no_capture():
     model = miniature("wav2vec2", num_conv_pos_embedding_groups=4).requires_grad_(False)
-    batches = [Batch({"input_values": torch.randn(1, n)}, 1, 9) for n in (4000, 5000)]
+    batches = [Batch({"input_values": torch.randn(1, n)}.copy, 1, 9) for n in (4000, 5000)]
     sites, calls = plan_of(model).sites, []
     model.base_model.feature_extractor.conv_layers[0].register_forward_hook(
         lambda *_: calls.append(1)
@@ -163,17 +163,18 @@ def test_attention_is_not_run_again_once_its_block_is_fitted(model_type):
 
 
 @pytest.mark.parametrize("share", [0.0, 0.6, 1.0])
-def test_a_block_aims_to_undo_its_share_of_the_earlier_error(share):
+def test_a_block_aims_to_undo_its_share_of_the_earlier_error(share, monkeypatch):
+    monkeypatch.setitem(vars(RECIPE.open_ended), "correction", share)
     original = tiny.model("gpt2")
     changed, shift = copy.deepcopy(original), torch.linspace(-0.01, 0.01, original.config.n_embd)
     changed.transformer.h[0].attn.c_proj.bias.data += shift
     batches, sites, task = [batch_of(tiny.ids())], plan_of(original).sites, task_for(original)
-    measured = sensitivities(original, task, batches, sites, 0, IN_MEMORY, StepCache())[sites[0]]
+    measured = sensitivities(original, Calibration(task, batches, sites))[sites[0]]
     teacher, student, again = (
         Replay(m, batches, sites, True) for m in (original, changed, original)
     )
     mlp = mlp_at(original, sites[0])
-    rows = corrective_rows(teacher, student, sites[0], mlp, measured, task, share, lambda _: None)
+    rows = corrective_rows(teacher, student, sites[0], mlp, measured, task, lambda _: None)
     (own,) = again.read(sites[0])
     torch.testing.assert_close(rows.targets, mlp(own.inputs) - share * shift)
 

@@ -4,14 +4,13 @@ from helpers import plan_of
 from test_distil import batch_of, task_for
 
 from ffn_surgery.runtime.offload import IN_MEMORY
-from ffn_surgery.runtime.step_cache import StepCache
-from ffn_surgery.surgery.sensitivity import _Meter, sensitivities
+from ffn_surgery.surgery.sensitivity import Calibration, _Meter, sensitivities
 
 
 def test_the_metric_is_the_sum_of_the_gradients_outer_products():
     model, batch = tiny.model("gpt2"), batch_of(tiny.ids(8, 32))
     task, site = task_for(model), plan_of(model).sites[0]
-    found = sensitivities(model, task, [batch], [site], 0, IN_MEMORY, StepCache())[site]
+    found = sensitivities(model, Calibration(task, [batch], [site]))[site]
 
     nudge = torch.zeros(8, 32, 32, requires_grad=True)
     model.transformer.h[0].mlp.register_forward_hook(lambda _, x, y: y + nudge)

@@ -19,11 +19,9 @@ from ffn_surgery.models.load import Loader
 from ffn_surgery.models.source import Source
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.terminal import show
-from ffn_surgery.runtime.offload import IN_MEMORY
 from ffn_surgery.runtime.precision import Dtypes
-from ffn_surgery.runtime.step_cache import StepCache
 from ffn_surgery.surgery.distil import distil
-from ffn_surgery.surgery.sensitivity import sensitivities
+from ffn_surgery.surgery.sensitivity import Calibration, sensitivities
 from ffn_surgery.tasks.choose import choose_task
 
 WRITE_OF_MEDIA = "captions", "speech", "ctc"
@@ -102,12 +100,13 @@ def test_a_tower_that_the_data_hardly_varies_is_refused(tmp_path, out):
     model, task = loader.model(torch.device("cpu")), choose_task(loader, DataOptions(**options))
     batches = streamed(task, model, 64).batches * 4
     with pytest.raises(SurgeryError, match="--exclude text_model"):
-        distil(model, task, batches, ffn_surgery.inspect(source).sites, Dtypes(torch.float32), 1, 0)
+        on = Calibration(task, batches, ffn_surgery.inspect(source).sites)
+        distil(model, on, Dtypes(torch.float32), 1)
 
 
 def test_a_decoders_padding_is_told_from_its_real_tokens(tmp_path):
     model, task, first, plan = prepared("translation", tmp_path)
-    found = sensitivities(model, task, first.batches, plan.sites, 0, IN_MEMORY, StepCache())
+    found = sensitivities(model, Calibration(task, first.batches, plan.sites))
     assert any(batch.padded for batch in first.batches)
     for index, batch in enumerate(first.batches):
         source, target = batch.load()["attention_mask"].bool().flatten(), batch.mask.flatten()
@@ -117,7 +116,7 @@ def test_a_decoders_padding_is_told_from_its_real_tokens(tmp_path):
 
 def test_the_class_token_weighs_most_in_the_last_layer(tmp_path):
     model, task, first, plan = prepared("photos", tmp_path)
-    found = sensitivities(model, task, first.batches, plan.sites, 0, IN_MEMORY, StepCache())
+    found = sensitivities(model, Calibration(task, first.batches, plan.sites))
     sizes = found[plan.sites[-1]].sizes.reshape(-1, 17)
     assert sizes[:, 0].all()
     assert not sizes[:, 1:].any()
@@ -142,7 +141,7 @@ def test_whisper_is_told_the_language_or_detects_it(tmp_path):
     for language, tokens in (("German", {302}), (None, {301, 302})):
         (folder := tmp_path / str(language)).mkdir()
         fed = (
-            prepared("speech", folder, language=language)[2].held_out[0].inputs["decoder_input_ids"]
+            prepared("speech", folder, language=language)[2].held_out[0].load()["decoder_input_ids"]
         )
         assert {*fed[:, 1].tolist()} <= tokens
         assert fed[0, 2:4].tolist() == [303, 304]

@@ -224,7 +224,7 @@ def test_the_loss_on_labels_is_the_one_that_transformers_takes(name, tmp_path, o
             places = range(batch.mask.shape[1])
             given = {"labels": [[dict(row).get(at, -100) for at in places] for row in batch.labels]}
         elif name == "answers":
-            spans = [answer_span(question) for question in batch.labels]
+            spans = [answer_span(task.tokenizer, question) for question in batch.labels]
             given = {
                 "start_positions": [s[0] for s in spans],
                 "end_positions": [s[-1] for s in spans],
@@ -233,13 +233,17 @@ def test_the_loss_on_labels_is_the_one_that_transformers_takes(name, tmp_path, o
         labels = task.labels(batch)
         checked.append((labels.loss(task.predict(model, batch)) / labels.size / theirs).item())
 
-    def answer_span(question):
+    def answer_span(tokenizer, question):
+        (row,) = (r for r in rows() if r["context"].strip() == question.context)
         encoding, start = (
-            question.example.encoding,
-            question.example.texts[1].find(question.answers[0]),
+            tokenizer(row["question"], row["context"]),
+            row["context"].find(question.answers[0]),
         )
         characters = range(start, start + len(question.answers[0]))
         return [encoding.char_to_token(at, sequence_index=1) for at in characters]
+
+    def rows():
+        return map(json.loads, options["data"].read_text().splitlines())
 
     checked, (source, options) = [], kinds.checkpoint(name, tmp_path)
     ffn_surgery.convert(source, out, **options, **kinds.QUICK | {"tokens": 800, "epochs": 0.1})
@@ -276,7 +280,7 @@ def test_a_stray_label_is_refused_at_the_start_and_skipped_once_a_run_is_under_w
 
     texts = []
     list(first_round({}).steps(1))
-    stream = first_round({texts[100]: "maybe"})
+    stream = first_round({texts[len(texts) // 2]: "maybe"})
     labels = {label for step in stream.steps(1) for label in step.batches[0].labels}
     assert stream.account()["skipped_rows"] == {"their label is not one of the model's": 1}
     assert labels - {None} == {1}

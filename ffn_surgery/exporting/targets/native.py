@@ -17,7 +17,7 @@ from ffn_surgery.models.classes import Classes, is_stock
 from ffn_surgery.models.load import Loader
 from ffn_surgery.models.streaming import placed
 from ffn_surgery.runtime.precision import Dtypes, round_to
-from ffn_surgery.surgery.patterns import LEFT_OUT
+from ffn_surgery.surgery.plan import LEFT_OUT
 from ffn_surgery.surgery.site import Plan, Site
 from ffn_surgery.surgery.verify import outputs_agree, probe_outputs
 from ffn_surgery.surgery.width import TOLERANCE
