@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from ffn_surgery.data.dataset import (
     Encoded,
     Round,
     Screen,
+    StreamConfig,
     digests_of,
     examples_of,
 )
 from ffn_surgery.data.documents import benchmark, documents, passages, pieces
+from ffn_surgery.data.encoder import Encoder
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.history import History, UsedRows, cell_digest, telling_lines
 from ffn_surgery.data.left_out import HELD_OUT_EARLIER, LeftOut
@@ -32,6 +35,10 @@ from ffn_surgery.runtime.progress import log
 
 
 class TextDataset(Dataset):
+    def __init__(self, task: Encoder, config: StreamConfig, folder: Path) -> None:
+        super().__init__(task, config, folder)
+        self._shape = task.length, self.options.batch_tokens, task.opening
+
     def read(self) -> None:
         config, first, wanted = self.config, self.config.tokens_in(0), self.config.held_out_tokens
         surplus = min(RECIPE.text_surplus * first, RECIPE.largest_text_surplus)
@@ -104,10 +111,6 @@ class TextDataset(Dataset):
         part = self._part(row, self._other.trainable_part) if is_new else None
         left_out.rows[HELD_OUT_EARLIER] += part is not row
         return part
-
-    @property
-    def _shape(self) -> tuple[int, int, Any]:
-        return self.task.length, self.options.batch_tokens, self.task.opening
 
     def _batches(self, ids: Tensor, number: int, varied: bool = False) -> list[Batch]:
         streams = bool(self.config.round_tokens)

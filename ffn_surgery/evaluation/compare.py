@@ -140,7 +140,8 @@ def _distances(task: Task, batch: Batch, predicted: Any, original: Any) -> dict[
 
     def summed(values: Tensor, counted: Tensor | None = None) -> Sequence[Any]:
         counted = torch.ones_like(losses) if counted is None else counted
-        return list(by_example(batch, torch.stack([values * counted, counted], 1)).numpy())
+        # Small tensors that outlived their batch would pin the heap that its logits used.
+        return by_example(batch, torch.stack([values * counted, counted], 1)).tolist()
 
     found = {name: summed(losses)}
     if batch.mask is not None:

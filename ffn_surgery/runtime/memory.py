@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 # How much of the mapped files, and how much freed memory, may stay resident.
-RESIDENT_BYTES = 256 << 20
+RESIDENT_BYTES = 32 << 20
 _SECONDS_BETWEEN_LOOKS = 0.02
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES, _LARGEST_FROM_HEAP = 512 << 20, 32 << 20

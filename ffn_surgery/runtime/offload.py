@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ffn_surgery.errors import writing
 from ffn_surgery.runtime.memory import Trimmer
 
-_STRETCH_BYTES = 32 << 20
+_STRETCH_BYTES = 16 << 20
 _ALIGNMENT, _SMALLEST_FILE, _LARGEST_FILE = 64, 1 << 24, 1 << 32
 
 
