@@ -279,8 +279,9 @@ def test_a_stray_label_is_refused_at_the_start_and_skipped_once_a_run_is_under_w
         return row
 
     texts = []
-    list(first_round({}).steps(1))
-    stream = first_round({texts[len(texts) // 2]: "maybe"})
+    states = [step.state for step in first_round({}).steps(1)]
+    second_round = next(state.start for state in states if state.round)
+    stream = first_round({texts[second_round]: "maybe"})
     labels = {label for step in stream.steps(1) for label in step.batches[0].labels}
     assert stream.account()["skipped_rows"] == {"their label is not one of the model's": 1}
     assert labels - {None} == {1}
