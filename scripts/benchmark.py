@@ -73,7 +73,7 @@ def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, 
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     result = {"run": run, "seconds": time.monotonic() - started, "memory": peak_memory()}
-    task = choose_task(loader, options.model_copy(update=test))
+    task = choose_task(loader, options.model_copy(update=test) if test["data"] else options)
     if run == "forward" or (run in PEERS and not test["data"]):
         return result
     if test["data"]:

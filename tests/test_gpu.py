@@ -15,11 +15,12 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_gpu_is_used_by_default_and_matches_the_cpu(dtype, tmp_path):
+def test_a_gpu_is_used_by_default_and_matches_the_cpu(dtype, tmp_path, capsys):
     source = tiny.save(tiny.model("gpt_neox").to(dtype), tmp_path / "source")
     torch.cuda.reset_peak_memory_stats()
     on_gpu = ffn_surgery.convert(source, tmp_path / "gpu", **tiny.QUICK | {"device": None})
     assert torch.cuda.max_memory_allocated() > 10**6
+    assert "will be slower" not in capsys.readouterr().err
     on_cpu = ffn_surgery.convert(source, tmp_path / "cpu", **tiny.QUICK)
     assert on_gpu.stages[0].after["kl"] == pytest.approx(on_cpu.stages[0].after["kl"], rel=0.25)
 

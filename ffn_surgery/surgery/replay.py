@@ -56,7 +56,9 @@ class ResidualWatch(TorchDispatchMode):
                 self._untouched and func is torch.ops.aten.mul.Tensor and self._takes_scale(args)
             )
             self._untouched &= not (adds or scales)
-            if (adds or scales or is_transparent(func)) and result.numel() == self.stream.numel():
+            # A copy on another device is being saved, and is no part of the stream.
+            keeps = is_transparent(func) and result.device == self.stream.device
+            if (adds or scales or keeps) and result.numel() == self.stream.numel():
                 self.stream, self._followed = result.clone().reshape(self.stream.shape), result
             else:
                 self._followed = None

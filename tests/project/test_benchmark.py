@@ -3,6 +3,7 @@ from dataclasses import asdict
 
 import benchmark
 import gpu_benchmark
+import kinds
 import latency
 import memory
 import pytest
@@ -37,6 +38,15 @@ def test_peers_and_ablations_are_measured(original, data, tmp_path, monkeypatch)
     for against, label in ("seconds", "prune and refit"), ("width", "share of the original"):
         plot(tmp_path / "results.json", against, tmp_path / "plot.svg")
         assert label in (tmp_path / "plot.svg").read_text()
+
+
+def test_without_test_data_the_figure_is_on_held_out_rows(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(benchmark, "reuse_freed_memory", lambda: None)
+    source, options = kinds.checkpoint("sentiment", tmp_path)
+    given = kinds.QUICK | options | {"model": source, "out": out}
+    result = benchmark.measure("ffn_surgery", given, {"data": None, "tokens": 2000})
+    stage = json.loads((out / "report.json").read_text())["stages"][0]
+    assert result["loss"] == stage["after"]["kl"]
 
 
 @pytest.mark.parametrize("name", ABLATIONS)

@@ -15,7 +15,7 @@ from ffn_surgery.models.probe import find_probe
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.surgery.distil import distil
-from ffn_surgery.surgery.replay import Replay, can_skip_finished
+from ffn_surgery.surgery.replay import Replay, ResidualWatch, can_skip_finished
 from ffn_surgery.surgery.rows import aim, corrective_rows
 from ffn_surgery.surgery.sensitivity import Calibration, sensitivities
 from ffn_surgery.surgery.verify import mlp_at
@@ -209,3 +209,10 @@ def test_metrics_equal_their_textbook_forms():
     assert metrics["kl"] == pytest.approx((metrics["kl at 0-15"] + metrics["kl at 16-63"]) / 2)
     for name, model in (("perplexity", other), ("original_perplexity", original)):
         assert metrics[name] == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-4)
+
+
+def test_saving_a_copy_on_another_device_leaves_the_stream_where_it_is():
+    output, rest = torch.ones(2, 3), torch.ones(2, 3)
+    with ResidualWatch().following(output) as watch:
+        (output + rest).to("meta")
+    assert watch.stream.tolist() == [[2, 2, 2]] * 2

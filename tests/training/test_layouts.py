@@ -36,7 +36,9 @@ def experts(folder):
     options = {"data": kinds.TRANSLATIONS(folder), "text_column": "en", "target_column": "de"}
     quick = kinds.QUICK | {"tokens": 800, "epochs": 0.1}
     ffn_surgery.convert(folder / "experts", folder / "routed", **options, **quick)
-    return {"converted": folder / "routed", **options, **ROWS, "tokens": 600, "label_weight": 0.5}
+    # Routing makes the KL jump, so only the labels are sure to show a gain.
+    training = {"tokens": 600, "label_weight": 0.9, "learning_rate": 1e-4}
+    return {"converted": folder / "routed", **options, **ROWS | training}
 
 
 def assert_same_run(out, alone, start):
