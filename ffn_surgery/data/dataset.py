@@ -197,9 +197,8 @@ class Dataset(ABC):
                     rng = Random(f"{config.purpose} {self.options.seed} {drawn.place}")
                     row = config.transform(row, rng)
                 made = [replace(each, digests=digests) for each in self._examples(row)]
-                return Encoded(
-                    kept, digests, [e.stored(self.folder) for e in made], None, has_files
-                )
+                stored = [each.stored(self.folder) for each in made]
+                return Encoded(kept, digests, stored, None, has_files)
         except (Unusable, SurgeryError) as fault:
             return Encoded(kept, digests, [], fault, has_files)
 

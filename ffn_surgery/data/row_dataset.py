@@ -242,9 +242,8 @@ class RowDataset(Dataset):
         rows = filter(may_join, (drawn.row for drawn in unreserved(reversed(places))))
         if layout.inputs == [column := layout.media.get("audio", "")]:
             clips = long_clips(rows, column, target, *task.clip_limits(), self.options.seed)
-            return made_up(
-                clips, RECIPE.padded_long_share if task.pads_clips else RECIPE.long_share
-            )
+            share = RECIPE.padded_long_share if task.pads_clips else RECIPE.long_share
+            return made_up(clips, share)
         if layout.media or layout.tensors:
             return []
         lengths, long = [example.inputs["input_ids"].shape[-1] for example in train], []
@@ -252,9 +251,8 @@ class RowDataset(Dataset):
             rows_each = 2 * task.length * len(train) // sum(lengths)
             long += made_up(long_texts(rows, layout.texts, target, rows_each), RECIPE.long_share)
         if self._varies and task.has_classes:
-            long += made_up(
-                long_texts(leading_backwards(), layout.texts, None, 2), RECIPE.twos_share
-            )
+            twos = long_texts(leading_backwards(), layout.texts, None, 2)
+            long += made_up(twos, RECIPE.twos_share)
         return long
 
     def _batches(

@@ -55,11 +55,8 @@ def may_share_rows(test: DataOptions, training: DataOptions) -> bool:
     def named(options: DataOptions) -> tuple[object, ...]:
         if (path := Path(options.data or "")).is_file():
             return (path.resolve(),)
-        return (
-            path.resolve(),
-            options.data_config,
-            split_named(split := options.split or "train") or split,
-        )
+        split = options.split or "train"
+        return path.resolve(), options.data_config, split_named(split) or split
 
     return bool(test.data and training.data) and named(test) == named(training)
 

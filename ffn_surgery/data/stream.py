@@ -110,14 +110,12 @@ class Stream:
         """
         how = model, writers or self.config.world
         self._first = with_model(lambda: [each.first_round(*how) for each in self.datasets])
-        self._later = lambda state: with_model(
-            lambda: [
-                each.later_round(state.round, start, *how)
-                for each, start in zip(
-                    self.datasets, (state.start, *state.other_starts), strict=True
-                )
-            ]
-        )
+
+        def later(at: StreamState) -> list[Round]:
+            starts = zip(self.datasets, (at.start, *at.other_starts), strict=True)
+            return [each.later_round(at.round, start, *how) for each, start in starts]
+
+        self._later = lambda at: with_model(lambda: later(at))
         self._enter(state or self.state)
         if not self.config.round_tokens:
             for dataset in self.datasets:
@@ -193,9 +191,9 @@ class Stream:
 def _kind(task: Encoder, config: StreamConfig) -> type[Dataset]:
     if not task.packs_text:
         return RowDataset
-    return (
-        GeneratedText if not task.options.data else BenchmarkText if config.is_test else TextDataset
-    )
+    if not task.options.data:
+        return GeneratedText
+    return BenchmarkText if config.is_test else TextDataset
 
 
 def _share_of(config: StreamConfig, share: float) -> StreamConfig:

@@ -114,11 +114,8 @@ def measure(
     distances = {name: ratio(pairs) for name, pairs in columns.items()}
     found = {name: each for name, each in distances.items() if each.rows[:, 1].any()} | contrast
     for name, each in new.items():
-        found |= {
-            name: each,
-            f"original_{name}": old[name],
-            f"{name}_change": each.minus(old[name]),
-        }
+        found[name], found[f"original_{name}"] = each, old[name]
+        found[f"{name}_change"] = each.minus(old[name])
     return found
 
 

@@ -59,14 +59,10 @@ class Repository:
                 f"{_ANOTHER} Or delete that file there.",
             )
         with _talking(self.name):
+            deletions = map(CommitOperationDelete, stale)
+            changes = [*deletions, *map(CommitOperationAdd, files, files.values())]
             api.create_commit(
-                self.name,
-                [
-                    *map(CommitOperationDelete, stale),
-                    *map(CommitOperationAdd, files, files.values()),
-                ],
-                commit_message=_COMMIT_MESSAGE,
-                parent_commit=info.sha,
+                self.name, changes, commit_message=_COMMIT_MESSAGE, parent_commit=info.sha
             )
         log(f"Uploaded to {self.name}, which is {'private' if info.private else 'public'}.")
 

@@ -45,17 +45,11 @@ class RowRecords:
                 write_whole(self._folder / path.name, path.read_bytes())
 
     def history(self, report: Report) -> History:
-        return History(
-            [
-                Earlier(
-                    stage.fingerprint,
-                    min(stage.held_out_tokens, stage.options.get("held_out_tokens", 0)),
-                    self._read(stage),
-                )
-                for stage in report.stages
-                if data_name(stage)
-            ]
-        )
+        earlier = []
+        for stage in filter(data_name, report.stages):
+            held_out = min(stage.held_out_tokens, stage.options.get("held_out_tokens", 0))
+            earlier.append(Earlier(stage.fingerprint, held_out, self._read(stage)))
+        return History(earlier)
 
     def _files(self, stage: Stage) -> list[Path]:
         if not (self._folder and stage.run_id):

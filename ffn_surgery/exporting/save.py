@@ -109,11 +109,8 @@ def _write(
             # Buffers and other heads' weights. Only the latter are rounded on request.
             asked = dtypes.usual if dtypes.are_imposed and key in loader.spare_weights else None
             state[key] = tensor.to(asked or loader.stored_dtype(key) or tensor.dtype)
-    model.save_pretrained(
-        folder,
-        state_dict={key: tensor.detach() for key, tensor in state.items()},
-        max_shard_size=shard_size.upper(),
-    )
+    state = {key: tensor.detach() for key, tensor in state.items()}
+    model.save_pretrained(folder, state_dict=state, max_shard_size=shard_size.upper())
     if settings:
         model.generation_config = settings
         settings.to_json_file(folder / "generation_config.json", use_diff=True)

@@ -62,14 +62,12 @@ def inherit(mlp: MLP, rows: Rows, gate: str = "swiglu") -> GatedProjection:
         units = gated * (form.constant * nearly_one + form.linear * z[:, some])
         return float(rows.mean((units - wanted[:, some]).square()).sum())
 
-    _, kind, slope = min(
-        (
-            (error(form) + margin * (kind == 2), kind, slope)
-            for slope in (ones, _GELU_SLOPE * ones, sharp)
-            for kind, form in enumerate(forms(slope, some))
-        ),
-        key=lambda candidate: candidate[0],
+    candidates = (
+        (error(form) + margin * (kind == 2), kind, slope)
+        for slope in (ones, _GELU_SLOPE * ones, sharp)
+        for kind, form in enumerate(forms(slope, some))
     )
+    _, kind, slope = min(candidates, key=lambda candidate: candidate[0])
     _, constant, linear = list(forms(slope, slice(None)))[kind]
     state = {
         "gate_proj.weight": weight * slope[:, None],

@@ -140,11 +140,8 @@ def _main_class(source: Source, config_class: Any, heads: dict[str, Any]) -> Any
     )
     causal = saved.endswith("ForCausalLM") or (not saved and decoder_only)
     # Old checkpoints name classes that have since been renamed.
-    kind = (
-        "CausalLM"
-        if causal
-        else {"T5WithLMHeadModel": "Seq2SeqLM"}.get(saved, saved.partition("For")[2])
-    )
+    named = {"T5WithLMHeadModel": "Seq2SeqLM"}.get(saved, saved.partition("For")[2])
+    kind = "CausalLM" if causal else named
     if found := heads.get(f"AutoModelFor{kind}") or heads.get("AutoModel"):
         return found
     raise SurgeryError(

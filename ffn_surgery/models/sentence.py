@@ -77,11 +77,7 @@ class SentenceModules:
         if (listed := source.read_json("modules.json", list)) is None:
             return None
         with explained(f"Cannot read the modules of {source.name}", _SAVE_AGAIN):
-            named = [
-                (entry["type"].rpartition(".")[2], entry["path"])
-                for entry in listed
-                if entry["path"]
-            ]
+            named = [(e["type"].rpartition(".")[2], e["path"]) for e in listed if e["path"]]
             if any(Path(path).name != path or path == ".." for _, path in named):
                 raise ValueError("a module's path is not the name of a folder")
             root = source.folder

@@ -59,12 +59,8 @@ def skipped_lines(plan: Plan) -> list[str]:
 
 
 def blocks_table(blocks: Sequence[BlockFit]) -> Table:
-    rises = [
-        block.ungated_error
-        and block.refined_error
-        and block.ungated_error / block.refined_error - 1
-        for block in blocks
-    ]
+    errors = ((block.ungated_error, block.refined_error) for block in blocks)
+    rises = [ungated and refined and ungated / refined - 1 for ungated, refined in errors]
     columns = (
         [Verbatim(block.path) for block in blocks],
         [f"{block.solved_error:.4f}" for block in blocks],

@@ -98,11 +98,8 @@ def _chosen(
         found: set[Site] = set()
         for pattern in patterns:
             glob = f"*.{pattern.strip('./')}.*"
-            matches = {
-                s
-                for s in sites
-                if fnmatchcase(f".{base_prefix}.{s.first.lstrip(FROM_THE_TOP)}.", glob)
-            }
+            paths = {site: f".{base_prefix}.{site.first.lstrip(FROM_THE_TOP)}." for site in sites}
+            matches = {site for site in sites if fnmatchcase(paths[site], glob)}
             if sites and not matches:
                 raise SurgeryError(
                     f"The pattern `{pattern}` matches no MLP.",

@@ -32,9 +32,8 @@ def corrective_rows(
 
     def parts() -> Iterator[tuple[Tensor, ...]]:
         reads = teacher.read(site), student.read(site, without_mlp=True)
-        for index, batch, wanted, have in zip(
-            teacher.indices, teacher.batches, *reads, strict=True
-        ):
+        captures = zip(teacher.indices, teacher.batches, *reads, strict=True)
+        for index, batch, wanted, have in captures:
             count = len(wanted.inputs)
             real = sensitivity.real_rows(index, batch, count).to(wanted.inputs.device)
             aligned = have.inputs.shape == wanted.inputs.shape
@@ -73,9 +72,8 @@ def aim(wanted: Capture, rest: Tensor, correction: float) -> Tensor:
     needed = wanted.stream - rest
     if (scale := wanted.scale) is None:
         return wanted.outputs.lerp(needed, correction)
-    inverse = scale / (scale.square() + RECIPE.faint_scale * scale.square().median()).clamp(
-        min=1e-30
-    )
+    damped = scale.square() + RECIPE.faint_scale * scale.square().median()
+    inverse = scale / damped.clamp(min=1e-30)
     return wanted.outputs + correction * (needed - scale * wanted.outputs) * inverse
 
 
@@ -97,9 +95,8 @@ def seen_inputs(
         for site, x in seen.items():
             real = sensitivities[site].real_rows(index, batch, len(x)).nonzero()[:, 0]
             kept = real[torch.randperm(len(real), generator=generator)[: batch.tokens]]
-            parts[site].append(
-                (store.keep(x[kept]), sensitivities[site].importance(index, len(x))[kept])
-            )
+            importance = sensitivities[site].importance(index, len(x))
+            parts[site].append((store.keep(x[kept]), importance[kept]))
     joined = {site: teacher.offload.joined(each) for site, each in parts.items()}
     return {site: (x, with_floor(importance)) for site, (x, importance) in joined.items()}
 
@@ -115,11 +112,8 @@ def own_rows(
     x, weights = seen[site]
     if others := [inputs for other, (inputs, _) in seen.items() if other != site]:
         (pool,) = offload.joined([inputs] for inputs in others)
-        borrowed = pool[
-            torch.randperm(len(pool), generator=generator)[
-                : RECIPE.borrowed_rows_per_unit * site.hidden
-            ]
-        ]
+        order = torch.randperm(len(pool), generator=generator)
+        borrowed = pool[order[: RECIPE.borrowed_rows_per_unit * site.hidden]]
         (x,) = offload.joined([[borrowed], [x]])
         weights = torch.cat([weights.new_full((len(borrowed),), RECIPE.borrowed_weight), weights])
     if len(x) < 2:

@@ -143,12 +143,9 @@ class _Meter:
             return
         for sums in (self.metric, self.activity, self.slope, self.effect):
             sums.copy_(world.all_reduce(sums))
-        mine = [
-            part.clone() for part in torch.cat([torch.zeros(0), *self.sizes]).split(self.counts)
-        ]
-        sizes, distinct, irregular = zip(
-            *world.all_gather(lambda: (mine, self.distinct, self.irregular)), strict=True
-        )
+        parts = torch.cat([torch.zeros(0), *self.sizes]).split(self.counts)
+        mine = [part.clone() for part in parts], self.distinct, self.irregular
+        sizes, distinct, irregular = zip(*world.all_gather(lambda: mine), strict=True)
         self.sizes = world.in_order(sizes, batches)
         self.counts = [len(each) for each in self.sizes]
         self.distinct, self.irregular = set().union(*distinct), any(irregular)
@@ -158,13 +155,10 @@ class _Meter:
         felt *= self.activity.sum() / felt.sum()
         doubt = RECIPE.doubtful_activity * self.activity.median() + 1e-6 * self.activity.mean()
         leverage = (felt + doubt) / (self.activity + doubt)
-        leverage = (
-            (leverage / leverage.median()).nan_to_num(1, 1, 1).clamp(RECIPE.least_leverage).float()
-        )
-        sizes = torch.cat([torch.zeros(0), *self.sizes])
-        return Sensitivity(
-            self.metric, leverage, sizes, torch.tensor(self.counts), torch.tensor(self.irregular)
-        )
+        leverage = (leverage / leverage.median()).nan_to_num(1, 1, 1).clamp(RECIPE.least_leverage)
+        sizes, counts = torch.cat([torch.zeros(0), *self.sizes]), torch.tensor(self.counts)
+        irregular = torch.tensor(self.irregular)
+        return Sensitivity(self.metric, leverage.float(), sizes, counts, irregular)
 
 
 def sensitivities(model: PreTrainedModel, on: Calibration) -> dict[Site, Sensitivity]:

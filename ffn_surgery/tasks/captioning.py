@@ -11,12 +11,9 @@ from ffn_surgery.data.columns import Columns, text_of
 from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import explained
-from ffn_surgery.runtime.forward import continuation
 from ffn_surgery.tasks.inputs import decoded_media, example_of
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.task import TokenTask
-
-_REPLY_TOKENS = 48
 
 
 class Captioning(RowTask, TokenTask):
@@ -24,12 +21,11 @@ class Captioning(RowTask, TokenTask):
 
     name = "text generation about an image or a clip"
     target_names = ()
+    sample_tokens = 48
 
     def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
-        found = columns.optional_text(
-            self.options.text_column or self.options.target_column, taken[1:]
-        )
-        return (found,) if found else ()
+        given = self.options.text_column or self.options.target_column
+        return (found,) if (found := columns.optional_text(given, taken[1:])) else ()
 
     def encode(self, row: Row, layout: Layout) -> list[Example]:
         media, cut = decoded_media(self.subject, row, layout)
@@ -43,11 +39,6 @@ class Captioning(RowTask, TokenTask):
     def for_samples(self, layout: Layout) -> Layout:
         return replace(layout, texts=(), target=None)
 
-    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
-        return [
-            continuation(model, each.inputs, self.tokenizer, _REPLY_TOKENS) for each in examples
-        ]
-
     def answered(self, model: Any, examples: Sequence[Example]) -> list[Example]:
         replies = self.describe(model, [example.loaded() for example in examples])
         media = (decoded_media(self.subject, *example.unanswered)[0] for example in examples)
@@ -57,11 +48,8 @@ class Captioning(RowTask, TokenTask):
         processor = self.subject.preprocessors.processor
         marks = [getattr(processor, f"{kind}_token", None) for kind in self.media]
         if getattr(processor, "chat_template", None):
-            content = [
-                *({"type": kind} for kind in self.media),
-                {"type": "text", "text": self.prefix()},
-            ]
-            turns = [{"role": "user", "content": content}]
+            parts = [{"type": kind} for kind in self.media]
+            turns = [{"role": "user", "content": [*parts, {"type": "text", "text": self.prefix()}]}]
             prompt = processor.apply_chat_template(
                 turns, add_generation_prompt=True, tokenize=False
             )
@@ -69,9 +57,8 @@ class Captioning(RowTask, TokenTask):
             # BLIP-2's processor puts in its own placeholders.
             own_marks = hasattr(processor, "num_query_tokens")
             prompt = "".join(str(mark) for mark in marks if mark and not own_marks) + self.prefix()
-        with explained(
-            "The processor cannot encode a row", "Check that it was saved with the model."
-        ):
+        cure = "Check that it was saved with the model."
+        with explained("The processor cannot encode a row", cure):
             inputs = processor(text=(prompt + reply) or " ", **media, return_tensors="pt")
         ids = inputs["input_ids"][0]
         placeholders = [self.tokenizer.convert_tokens_to_ids(str(mark)) for mark in marks if mark]
@@ -79,11 +66,7 @@ class Captioning(RowTask, TokenTask):
         targets = ids.roll(-1).masked_fill(is_placeholder.roll(-1), NO_TARGET)
         targets[-1] = NO_TARGET
         # Before the first placeholder, the model has not seen the image.
-        seen = (
-            is_placeholder.cumsum(0) > 0
-            if is_placeholder.any()
-            else torch.ones_like(is_placeholder)
-        )
+        seen = (is_placeholder.cumsum(0) > 0) | ~is_placeholder.any()
         mask = seen & (targets != NO_TARGET)
         mask[-1] = True
         return example_of(self.subject.probe, inputs, mask=mask, targets=targets)

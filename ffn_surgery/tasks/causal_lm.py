@@ -13,12 +13,9 @@ from ffn_surgery.data.dataset import Dataset
 from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.runtime.forward import continuation
 from ffn_surgery.tasks.losses import NEXT_TOKEN_KL
 from ffn_surgery.tasks.samples import Sample, openings
 from ffn_surgery.tasks.task import TokenTask
-
-_SAMPLE_TOKENS = 16
 
 
 class CausalLM(TokenTask):
@@ -48,11 +45,6 @@ class CausalLM(TokenTask):
 
     def samples(self, given: Sequence[str], data: Dataset) -> list[Sample]:
         return openings(given, self._prompt)
-
-    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
-        return [
-            continuation(model, each.inputs, self.tokenizer, _SAMPLE_TOKENS) for each in examples
-        ]
 
     def _prompt(self, text: str) -> Tensor:
         return torch.tensor([*self.opening, *self.token_ids([text])[0]])

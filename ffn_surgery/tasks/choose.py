@@ -46,11 +46,8 @@ def task_class(subject: Subject) -> type[Task]:
         if is_for(*_CLASSIFIERS):
             if config.num_labels == 1 or config.problem_type == "regression":
                 return Scoring
-            return (
-                MultiLabel
-                if config.problem_type == "multi_label_classification"
-                else Classification
-            )
+            is_multi_label = config.problem_type == "multi_label_classification"
+            return MultiLabel if is_multi_label else Classification
         if is_for("TokenClassification", "AudioFrameClassification"):
             return Tagging
         if is_for("MaskedLM"):
@@ -59,11 +56,8 @@ def task_class(subject: Subject) -> type[Task]:
             return CTC
     if "start_logits" in probe.outputs:
         return QuestionAnswering
-    if (
-        "text_embeds" in probe.outputs
-        and probe.outputs & {*PARTNER_OUTPUTS}
-        and "logits" not in probe.outputs
-    ):
+    has_two_towers = "text_embeds" in probe.outputs and probe.outputs & {*PARTNER_OUTPUTS}
+    if has_two_towers and "logits" not in probe.outputs:
         return DualEncoder
     is_encoder = "last_hidden_state" in probe.outputs and len(needed_tensors(probe)) == 1
     return Backbone if is_encoder and not probe.outputs & {"logits", "mask"} else Outputs

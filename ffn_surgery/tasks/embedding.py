@@ -45,11 +45,8 @@ class _Vectors(RowTask):
         vectors = [self.answers(model, each, self.predict(model, each))[0] for each in batches]
         closeness = similarities(vectors, vectors)
         np.fill_diagonal(closeness, -np.inf)
-        return [
-            f"closest to {row.argmax() + 1}, cosine {row.max():.3f}"
-            for row in closeness
-            if len(row) > 1
-        ]
+        rows = (row for row in closeness if len(row) > 1)
+        return [f"closest to {row.argmax() + 1}, cosine {row.max():.3f}" for row in rows]
 
     def encode(self, row: Row, layout: Layout) -> list[Example]:
         if len(layout.texts) < 2:

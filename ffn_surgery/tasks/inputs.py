@@ -111,11 +111,8 @@ def tensor_example(probe: Probe, row: Row, names: tuple[str, ...]) -> Example:
     mask = inputs.get("attention_mask")
     if mask is not None and "input_ids" in inputs:
         # Padding is cut from every input that runs along the text.
-        along = [
-            name
-            for name in inputs
-            if inputs[name].shape[:2] == mask.shape and "decoder" not in name
-        ]
+        alike = (name for name in inputs if inputs[name].shape[:2] == mask.shape)
+        along = [name for name in alike if "decoder" not in name]
         inputs |= {name: inputs[name][:, mask[0] != 0] for name in along}
     return example_of(probe, inputs)
 

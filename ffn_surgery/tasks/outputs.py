@@ -19,15 +19,9 @@ class Outputs(RowTask):
 
     def predict(self, model: nn.Module, batch: Batch) -> list[Tensor]:
         """Tensors of (examples, values). One with no batch dimension belongs to every example."""
-        count = batch.examples
-        return [
-            (
-                each.reshape(count, -1)
-                if len(each) == count
-                else each.reshape(1, -1).expand(count, -1)
-            ).float()
-            for each in self.matched(batch.run(model))
-        ]
+        count, outputs = batch.examples, self.matched(batch.run(model))
+        flat = (each.reshape(count if len(each) == count else 1, -1) for each in outputs)
+        return [each.expand(count, -1).float() for each in flat]
 
     def matched(self, output: Any) -> list[Tensor]:
         if isinstance(output, Mapping):

@@ -117,11 +117,8 @@ class RowTask(Task):
             )
             values, truncated = values | dict(encoding), truncated or cut
         details = {"truncated": truncated, "encoding": encoding, "texts": texts}
-        return [
-            inputs.example_of(
-                self.subject.probe, values, reference=row.get(layout.target or ""), **details
-            )
-        ]
+        reference = row.get(layout.target or "")
+        return [inputs.example_of(self.subject.probe, values, reference=reference, **details)]
 
     def for_samples(self, layout: Layout) -> Layout:
         return replace(layout, target=None)

@@ -48,9 +48,8 @@ def openings(given: Sequence[str], encode: Callable[[str], Tensor]) -> list[Samp
     def sample(text: str) -> Sample:
         if not (ids := encode(text)[None]).numel():
             raise SurgeryError(f"The sample `{text}` has no tokens.", "Give a text to continue.")
-        return Sample(
-            text, Example({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, ids.numel())
-        )
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        return Sample(text, Example(inputs, ids.numel()))
 
     return _chosen(given, _OPENINGS, sample)
 
@@ -68,10 +67,8 @@ def _chosen(
 
 def unnamed(held_out: Sequence[Example]) -> list[Sample]:
     """For images and clips, where an output is too short to give its input away."""
-    firsts = held_out[: len(_TEXTS)]
-    return [
-        Sample(f"held-out example {number}", each.loaded()) for number, each in enumerate(firsts, 1)
-    ]
+    firsts = enumerate(held_out[: len(_TEXTS)], 1)
+    return [Sample(f"held-out example {number}", each.loaded()) for number, each in firsts]
 
 
 def _sample(text: str, layout: Layout, encode: Callable[[Row, Layout], list[Example]]) -> Sample:
@@ -80,10 +77,8 @@ def _sample(text: str, layout: Layout, encode: Callable[[Row, Layout], list[Exam
     parts = [part.strip() for part in text.split(SEPARATOR, len(kinds) - 1)]
     if len(parts) < len(kinds):
         raise SurgeryError(f"The sample `{text}` lacks a part.", cure)
-    files, texts = (
-        [Path(p).expanduser() for p in parts[: len(layout.media)]],
-        parts[len(layout.media) :],
-    )
+    files = [Path(part).expanduser() for part in parts[: len(layout.media)]]
+    texts = parts[len(files) :]
     row = dict(zip([*layout.media.values(), *layout.texts], [*files, *texts], strict=True))
     with explained(f"Cannot use the sample `{text}`", cure):
         example = encode(row, layout)[0]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ffn_surgery.data.batch import DECODER_IDS, Batch, Example, joined_inputs
 from ffn_surgery.data.encoder import Layout
@@ -52,9 +53,8 @@ class Seq2Seq(RowTask, TokenTask):
 
     @cached_property
     def target_length(self) -> int:
-        return self.max_length(
-            self.config.get_text_config(decoder=True), self.tokenizer.model_max_length
-        )
+        decoder = self.config.get_text_config(decoder=True)
+        return self.max_length(decoder, self.tokenizer.model_max_length)
 
     def encode(self, row: Row, layout: Layout) -> list[Example]:
         (example,) = super().encode(row, layout)
@@ -65,14 +65,9 @@ class Seq2Seq(RowTask, TokenTask):
             tokens = example.tokens + expected
             return [replace(example, reference=None, unanswered=True, tokens=tokens)]
         count = len(self.tokenizer(text_target=reference, verbose=False).input_ids)
-        return [
-            replace(
-                example,
-                reference=reference,
-                tokens=example.tokens + min(count, self.target_length),
-                truncated=example.truncated or count > self.target_length,
-            )
-        ]
+        tokens = example.tokens + min(count, self.target_length)
+        truncated = example.truncated or count > self.target_length
+        return [replace(example, reference=reference, tokens=tokens, truncated=truncated)]
 
     def answered(self, model: Any, examples: Sequence[Example]) -> list[Example]:
         texts = self.write(model, joined_inputs(examples))
@@ -89,11 +84,8 @@ class Seq2Seq(RowTask, TokenTask):
         generator = torch.Generator().manual_seed(self.options.seed)
 
         def run_on(index: int, example: Example) -> Example:
-            length = (
-                min(RECIPE.run_on_to, self.target_length)
-                if index % RECIPE.full_run_on_every
-                else self.target_length
-            )
+            is_full = not index % RECIPE.full_run_on_every
+            length = self.target_length if is_full else min(RECIPE.run_on_to, self.target_length)
             fed = example.inputs[DECODER_IDS][0]
             words = fed[~torch.isin(fed, torch.tensor(self.tokenizer.all_special_ids))]
             if (extra := length - len(fed)) <= 0 or not len(words):
@@ -102,11 +94,7 @@ class Seq2Seq(RowTask, TokenTask):
             swaps, keep = torch.rand(2, extra, generator=generator)
             others = (swaps.square() * self.tokenizer.vocab_size).long()
             tail = words.repeat(extra)[:extra].where(keep > RECIPE.garbled_share, others)
-            mask, targets = (
-                torch.cat([each, each.new_zeros(extra)])
-                for each in (example.mask, example.targets)
-                if each is not None
-            )
+            mask, targets = (pad(each, (0, extra)) for each in (example.mask, example.targets))
             inputs = example.inputs | {DECODER_IDS: torch.cat([fed, tail])[None]}
             return replace(example, inputs=inputs, mask=mask, targets=targets)
 
@@ -127,16 +115,8 @@ class Seq2Seq(RowTask, TokenTask):
         ).input_ids
         targets = torch.tensor(ids or [self.tokenizer.eos_token_id or 0])
         settings = model.generation_config
-        start = next(
-            t
-            for t in (
-                settings.decoder_start_token_id,
-                settings.bos_token_id,
-                self.tokenizer.pad_token_id,
-                0,
-            )
-            if t is not None
-        )
+        starts = settings.decoder_start_token_id, settings.bos_token_id, self.tokenizer.pad_token_id
+        start = next((token for token in starts if token is not None), 0)
         fed = torch.cat([torch.tensor([start]), targets[:-1]])
         if hasattr(self.tokenizer, "tgt_lang"):
             # These start from their last token: the end of text, or the language.
@@ -172,10 +152,8 @@ class Seq2Seq(RowTask, TokenTask):
         losses = super().answers(model, batch, predicted)
         if not any(batch.labels):
             return losses
-        return [
-            (*loss, text)
-            for loss, text in zip(losses, self.write(model, batch.load()), strict=True)
-        ]
+        texts = self.write(model, batch.load())
+        return [(*loss, text) for loss, text in zip(losses, texts, strict=True)]
 
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
         pairs = [(answer[2], label) for answer, label in labelled(answers, labels)]
@@ -186,9 +164,8 @@ class Seq2Seq(RowTask, TokenTask):
 
         def corpus_bleu(rows: Any) -> float:
             sums = [int(value) for value in rows.sum(0)]
-            return BLEU.compute_bleu(
-                sums[:4], sums[4:8], sums[8], sums[9], smooth_method="exp"
-            ).score
+            right, total, written, wanted = sums[:4], sums[4:8], sums[8], sums[9]
+            return BLEU.compute_bleu(right, total, written, wanted, smooth_method="exp").score
 
         # Each sentence's counts add up to the corpus's.
         bleu = BLEU(effective_order=True)

@@ -62,11 +62,8 @@ class Tagging(RowTask, PositionClasses):
         def tagged(example: Example) -> str:
             classes = self.predict(model, self.alone(example)).argmax(-1).tolist()
             ids, special = example.inputs["input_ids"][0].tolist(), self.tokenizer.all_special_ids
-            tags = [
-                (i, self.config.id2label[c])
-                for i, c in zip(ids, classes, strict=True)
-                if i not in special
-            ]
+            pairs = zip(ids, classes, strict=True)
+            tags = [(i, self.config.id2label[c]) for i, c in pairs if i not in special]
             return "; ".join(
                 f"{self.tokenizer.decode(i).strip()}: {tag}" for i, tag in tags if tag != "O"
             )

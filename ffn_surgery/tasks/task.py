@@ -19,6 +19,7 @@ from ffn_surgery.models.preprocessors import Preprocessors
 from ffn_surgery.models.probe import Probe
 from ffn_surgery.models.sentence import SentenceHead
 from ffn_surgery.recipe import RECIPE, Regularization
+from ffn_surgery.runtime.forward import continuation
 from ffn_surgery.tasks.losses import CLASS_KL, TOKEN_KL, Labels, Loss, class_labels
 from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.tasks.statistics import Statistic, Statistics, ratio
@@ -64,13 +65,9 @@ class Task(Encoder):
 
     @property
     def regularization(self) -> Regularization:
-        return (
-            RECIPE.open_ended
-            if self.even
-            else RECIPE.pictures
-            if self.reads_images
-            else RECIPE.one_job
-        )
+        if self.even:
+            return RECIPE.open_ended
+        return RECIPE.pictures if self.reads_images else RECIPE.one_job
 
     @abstractmethod
     def predict(self, model: nn.Module, batch: Batch) -> Any:
@@ -148,6 +145,12 @@ class TokenTask(_ByPosition):
 
     loss = TOKEN_KL
     predicts_tokens = True
+    # How many tokens a sample is continued by.
+    sample_tokens: ClassVar[int] = 16
+
+    def describe(self, model: Any, examples: Sequence[Example]) -> list[str]:
+        how = self.tokenizer, self.sample_tokens
+        return [continuation(model, example.inputs, *how) for example in examples]
 
     def labels(self, batch: Batch) -> Labels:
         return class_labels(batch.wanted_tokens)
@@ -157,9 +160,7 @@ class TokenTask(_ByPosition):
         if batch.mask is None or batch.targets is None:
             return ()
         targets = batch.wanted_tokens
-        losses = torch.nn.functional.nll_loss(
-            predicted, targets.to(predicted.device), reduction="none"
-        )
+        losses = nn.functional.nll_loss(predicted, targets.to(predicted.device), reduction="none")
         return by_example(batch, torch.stack([losses.cpu(), targets != NO_TARGET], 1)).tolist()
 
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
@@ -173,11 +174,8 @@ def by_example(batch: Batch, rows: Tensor) -> Tensor:
         owners = torch.arange(len(rows)) * batch.examples // len(rows)
     else:
         owners = batch.mask.nonzero()[:, 0]
-    return (
-        torch.zeros(batch.examples, rows.shape[1])
-        .double()
-        .index_add(0, owners, rows.cpu().double())
-    )
+    sums = torch.zeros(batch.examples, rows.shape[1], dtype=torch.float64)
+    return sums.index_add(0, owners, rows.cpu().double())
 
 
 def labelled(answers: Sequence[Any], labels: Sequence[Any]) -> list[tuple[Any, Any]]:

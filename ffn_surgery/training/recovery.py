@@ -131,11 +131,8 @@ class Recovery:
     def _require_same_options(self, state: State) -> None:
         """Other processes may share the steps differently, but not change them."""
         then, now, given = dict(state.recipe), self._identity(), self.options.accumulation
-        if (
-            (training := state.stage.training)
-            and given
-            and given != state.stage.options["accumulation"]
-        ):
+        training = state.stage.training
+        if training and given and given != state.stage.options["accumulation"]:
             then["batches in a step"] = training.batches_per_step
             now["batches in a step"] = given * self.cluster.world.size
         require_same(f"{self.options.out}.work holds a run with other options", then, now)

@@ -99,11 +99,8 @@ class Native(Target):
                 # Older releases keep DINOv2's gate and up in one matrix.
                 if f"{parent}.weights_in.{kind}" in native_keys:
                     names, moved = ("weights_in", "weights_out"), [fused(*moved[:2]), moved[2]]
-                state |= {
-                    f"{parent}.{n}.{kind}": t
-                    for n, t in zip(names, moved, strict=True)
-                    if t is not None
-                }
+                for name, tensor in zip(names, moved, strict=True):
+                    state |= {} if tensor is None else {f"{parent}.{name}.{kind}": tensor}
         native.load_state_dict(self.weights(state, prefix, model.config), assign=True)
         placed(native.requires_grad_(False).eval(), model.device)
         if model.can_generate():

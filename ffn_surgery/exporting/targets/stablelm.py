@@ -67,13 +67,10 @@ def _layer(old: dict[str, Tensor], heads: int) -> dict[str, Tensor]:
     fused = after_norm("attention.query_key_value", "input_layernorm")
     for index, name in enumerate("qkv"):
         for kind, tensor in zip(("weight", "bias"), fused, strict=True):
-            new[f"self_attn.{name}_proj.{kind}"] = tensor.unflatten(0, (heads, 3, -1))[
-                :, index
-            ].flatten(0, 1)
+            by_head = tensor.unflatten(0, (heads, 3, -1))
+            new[f"self_attn.{name}_proj.{kind}"] = by_head[:, index].flatten(0, 1)
     constant = bias("attention.dense") + bias("mlp.down_proj")
-    new["self_attn.v_proj.bias"] = (
-        new["self_attn.v_proj.bias"] + torch.linalg.pinv(output) @ constant
-    )
+    new["self_attn.v_proj.bias"] += torch.linalg.pinv(output) @ constant
     return new
 
 
