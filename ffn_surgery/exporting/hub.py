@@ -59,8 +59,8 @@ class Repository:
                 f"{_ANOTHER} Or delete that file there.",
             )
         with _talking(self.name):
-            deletions = map(CommitOperationDelete, stale)
-            changes = [*deletions, *map(CommitOperationAdd, files, files.values())]
+            changes: list[Any] = [*map(CommitOperationDelete, stale)]
+            changes += map(CommitOperationAdd, files, files.values())
             api.create_commit(
                 self.name, changes, commit_message=_COMMIT_MESSAGE, parent_commit=info.sha
             )

@@ -22,6 +22,7 @@ from ffn_surgery.data.lines import CHARACTERS_AT_ONCE
 from ffn_surgery.exporting.output import Output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tied", "dtype", "vocabulary"), [(True, torch.float16, 391), (False, torch.bfloat16, 448)]
 )
@@ -53,6 +54,7 @@ def write_config(folder):
     return folder / "job.yaml"
 
 
+@pytest.mark.slow
 def test_a_cached_hub_model_converts_offline_and_another_is_refused(original, data, tmp_path, out):
     commit, cached = "c" * 40, tmp_path / "cache/models--someone--model"
     snapshot = shutil.copytree(original, cached / "snapshots" / commit)
@@ -74,6 +76,7 @@ def test_a_cached_hub_model_converts_offline_and_another_is_refused(original, da
     assert "Cannot find the model someone/else" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_very_long_row_is_read_only_at_its_ends(side, tmp_path, out, monkeypatch):
     source, _ = kinds.checkpoint("sentiment", tmp_path)
@@ -116,6 +119,7 @@ def test_what_is_too_large_to_read_at_once_is_refused(
         ffn_surgery.convert(original, out, data=tmp_path / name)
 
 
+@pytest.mark.slow
 def test_of_two_runs_on_one_out_one_wins_whole(original, data, tmp_path, out):
     command = [sys.executable, "-m", "ffn_surgery", "convert", original, out, "--data", data]
     command += ["--config", write_config(tmp_path), "--seed"]

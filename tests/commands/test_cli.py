@@ -24,6 +24,7 @@ def test_help_does_not_import_torch():
     assert "torch" not in done.stderr
 
 
+@pytest.mark.slow
 def test_text_files_need_no_datasets_library(original, data, out):
     hidden = "import sys; sys.modules['datasets'] = None; from ffn_surgery.cli import main; "
     arguments = "convert", original, out, "--data", data, *tiny.QUICK_FLAGS, "--json"
@@ -31,6 +32,7 @@ def test_text_files_need_no_datasets_library(original, data, out):
     assert "datasets" not in json.loads(done.stdout)["stages"][0]["versions"]
 
 
+@pytest.mark.slow
 def test_bad_input_exits_with_a_message_and_no_traceback(tmp_path, out):
     done = python("-m", "ffn_surgery", "convert", tmp_path / "nowhere", out, check=False)
     assert done.returncode == 1
@@ -46,6 +48,7 @@ def test_inspect_prints_a_table_or_json(original, capsys):
     assert [site["width"] for site in json.loads(capsys.readouterr().out)["sites"]] == [85, 85]
 
 
+@pytest.mark.slow
 def test_each_command_prints_the_figures_of_its_report(original, data, tmp_path, capsys):
     def run(*arguments):
         assert main([*map(str, arguments), "--config", str(ROOT / "configs/debug.yaml")]) == 0

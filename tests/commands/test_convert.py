@@ -33,6 +33,7 @@ ARCHITECTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_architecture_converts_loads_and_generates(model_type, data, tmp_path, out):
     model = tiny.model(model_type, **ARCHITECTURES[model_type])
@@ -51,6 +52,7 @@ def test_architecture_converts_loads_and_generates(model_type, data, tmp_path, o
     assert tiny.kl(model, loaded) < 0.35 * tiny.kl(model, unfitted)
 
 
+@pytest.mark.slow
 def test_without_data_the_model_writes_its_own_and_the_seed_decides(original, tmp_path):
     def weights(name, seed):
         report = ffn_surgery.convert(original, tmp_path / name, seed=seed, **tiny.QUICK)
@@ -63,6 +65,7 @@ def test_without_data_the_model_writes_its_own_and_the_seed_decides(original, tm
     assert weights("a", 0) == weights("b", 0) != weights("c", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_sharded_source_keeps_its_dtype_and_its_other_weights(dtype, data, tmp_path, out):
     model = tiny.model("gpt_neox").to(dtype)
@@ -132,6 +135,7 @@ def test_an_interrupted_run_leaves_only_its_finished_steps(original, data, out, 
     assert not out.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_a_pretrained_model_from_the_hub_still_writes_english(out):
     name = "EleutherAI/pythia-70m"

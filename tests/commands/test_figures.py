@@ -52,6 +52,7 @@ def published(model, test, out, **options):
     return (out / "README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "texts"),
     [("copy.csv", TRAIN[::-1]), ("part.txt", TRAIN[30:50]), ("mix.jsonl", TRAIN[:30] + OTHER)],
@@ -81,6 +82,7 @@ def test_the_record_of_rows_is_private_and_its_absence_is_said(fitted, source, t
     assert "It is not known whether this data shares rows" in card
 
 
+@pytest.mark.slow
 def test_every_round_of_a_recovery_counts_and_so_does_a_checkpoint(fitted, tmp_path, out):
     data = rows_file(tmp_path / "other.jsonl", OTHER)
     job = {"converted": fitted, "out": out, "data": data, **WHOLE, "batch_tokens": 64}
@@ -105,6 +107,7 @@ def test_copied_pictures_are_known_by_their_content(tmp_path, out):
     assert ffn_surgery.evaluate(out, data=tmp_path / "test").fitted_share >= 0.8
 
 
+@pytest.mark.slow
 def test_run_leaves_out_figures_on_a_copy_of_its_data(original, tmp_path, out, capsys):
     train, test = (str(rows_file(tmp_path / name, TRAIN)) for name in ("a.jsonl", "b.csv"))
     job = {"model": str(original), "out": str(out), "data": train, "evaluate": {"data": test}}
@@ -135,6 +138,7 @@ def runs_of_tokens(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "then"), [(150, 600), (600, 150)])
 @pytest.mark.parametrize("how", ["same", "moved", "more rows", "another format"])
 def test_no_row_crosses_between_held_out_and_fitted(
@@ -158,6 +162,7 @@ def test_no_row_crosses_between_held_out_and_fitted(
     assert not stage.fitted_share
 
 
+@pytest.mark.slow
 def test_more_is_held_out_where_the_record_shows_rows_that_were_not_fitted(
     source, data, runs_of_tokens, tmp_path, out
 ):
@@ -170,6 +175,7 @@ def test_more_is_held_out_where_the_record_shows_rows_that_were_not_fitted(
     assert not runs_of_tokens["measured"] & (runs_of_tokens["fitted"] | runs_of_tokens["trained"])
 
 
+@pytest.mark.slow
 def test_held_out_rows_that_can_only_be_fitted_ones_are_owned_up_to(fitted, tmp_path, out):
     def is_fitted(text):
         return ffn_surgery.evaluate(fitted, data=rows_file(tmp_path / "a.txt", [text])).fitted_share

@@ -50,6 +50,7 @@ def taken(monkeypatch):
     return names
 
 
+@pytest.mark.slow
 def test_it_gives_what_the_commands_give_and_then_does_nothing(
     job, taken, original, data, tmp_path, out
 ):
@@ -71,6 +72,7 @@ def test_it_gives_what_the_commands_give_and_then_does_nothing(
     assert ffn_surgery.evaluate(out, data=data, tokens=100).metrics["kl"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
 def test_ctrl_c_leaves_no_out_and_the_rest_is_done_later(name, job, taken, out, monkeypatch):
     def interrupt(*_, **__):
@@ -92,6 +94,7 @@ def test_ctrl_c_leaves_no_out_and_the_rest_is_done_later(name, job, taken, out, 
     assert taken == [*STEPS][[*STEPS].index(name) :]
 
 
+@pytest.mark.slow
 def test_a_missed_limit_stops_the_export_and_a_new_limit_is_measured(job, taken, out, capsys):
     assert main(["run", "--config", str(job(max={"kl": 1e-9}))]) == 3
     assert "Missed: kl" in capsys.readouterr().out
@@ -100,6 +103,7 @@ def test_a_missed_limit_stops_the_export_and_a_new_limit_is_measured(job, taken,
     assert taken == ["convert", "recover", "evaluate", "evaluate", "export"]
 
 
+@pytest.mark.slow
 def test_a_finished_step_is_not_passed_off_as_another(job, taken, data, tmp_path, out):
     own = shutil.copyfile(data, tmp_path / "own.jsonl")
     ffn_surgery.run(job(), data=own)
@@ -132,6 +136,7 @@ def test_renaming_the_folders_of_classes_is_an_edit(tmp_path):
     assert not is_unchanged(tmp_path, then)
 
 
+@pytest.mark.slow
 def test_steps_stamped_in_format_1_still_stand(job, taken, out):
     ffn_surgery.run(job(sample="a text"))
     for stamp in (work(out) / "steps").glob("*.options.json"):
@@ -142,6 +147,7 @@ def test_steps_stamped_in_format_1_still_stand(job, taken, out):
     assert taken == [*STEPS]
 
 
+@pytest.mark.slow
 def test_figures_on_the_training_data_stay_out_of_the_report(job, data, capsys):
     disguised = {"data": f"{data.parent}/./{data.name}", "split": "test"}
     assert ffn_surgery.run(job(evaluate=disguised)).evaluation is None
@@ -155,6 +161,7 @@ def test_the_runs_own_options_reach_each_step_but_spare_a_test_set(job):
     assert RunOptions.resolve(job(), data="other").steps["evaluate"].data.endswith("test.jsonl")
 
 
+@pytest.mark.slow
 def test_the_export_is_redone_without_the_conversion(job, taken, out):
     ffn_surgery.run(job())
     shutil.rmtree(work(out) / "steps/converted")
@@ -187,6 +194,7 @@ def test_a_second_run_on_one_out_is_refused(job, taken, out):
     assert not taken
 
 
+@pytest.mark.slow
 def test_it_runs_under_the_launcher(job, out):
     printed = launch("fsdp2", "-m", "ffn_surgery", "run", "--config", job(), "--json")
     stages = json.loads(printed[printed.index("{") :])["stages"]

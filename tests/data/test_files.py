@@ -69,6 +69,7 @@ def written(path, content):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_clean_files_figures(name, classifier, tmp_path):
     model, rows, clean = classifier

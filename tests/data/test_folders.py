@@ -66,6 +66,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("counts", "train", "test"), LAYOUTS, ids=lambda c: f"{c}"[:60])
 def test_splits(counts, train, test, vit, bert, tmp_path):
     has_pictures = any(name.endswith("/") for name in counts)
@@ -134,6 +135,7 @@ def test_pictures_are_told_apart_by_path_and_content(by_metadata, vit, tmp_path,
     assert stage.skipped_rows == {"it repeats another row": 1 + 2 * by_metadata}
 
 
+@pytest.mark.slow
 def test_recordings_with_equal_names_are_all_used(tmp_path):
     model, options = kinds.checkpoint("ctc", tmp_path)
     (options["data"] / "metadata.csv").unlink()

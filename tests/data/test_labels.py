@@ -45,6 +45,7 @@ def case(classifier, tmp_path):
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reading",
     [
@@ -70,6 +71,7 @@ def test_the_one_reading_that_fits_is_taken(reading, case, capsys):
     assert "chance" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reading", "cause", "cure"),
     [

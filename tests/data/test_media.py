@@ -103,6 +103,7 @@ def test_a_corrupt_or_missing_image_is_skipped_and_counted(tmp_path):
     assert result.examples == 158
 
 
+@pytest.mark.slow
 def test_clips_need_no_transcripts(tmp_path, out):
     source, options = kinds.checkpoint("speech", tmp_path)
     (options["data"] / "metadata.csv").unlink()

@@ -96,6 +96,7 @@ def ids(steps):
     return [each for step in steps for each in tokens_of(step.batches)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "tokens"), [(5000, 9100), (1500, 10**9)])
 def test_no_token_comes_twice_or_from_the_held_out_rows(rows, tokens, opened):
     stream, held_out = opened(rows, tokens)
@@ -120,6 +121,7 @@ def test_no_run_fits_on_what_another_run_holds_out(opened):
     assert not {*held_out} & {*train, *later}
 
 
+@pytest.mark.slow
 def test_each_pass_has_every_row_in_another_order(opened):
     stream, held_out = opened(1000, 10**9, passes=3)
     seen = ids(stream.steps(1))
@@ -148,6 +150,7 @@ def test_sources_share_every_part_of_the_run_by_their_weights(opened):
         assert sum(each < 21_000 for each in part) / len(part) == pytest.approx(0.75, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_state_leads_to_the_rest_of_the_steps(seed, opened):
     def noisy(row, rng):

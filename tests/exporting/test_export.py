@@ -46,6 +46,7 @@ def resaved(converted, tmp_path_factory):
     return tiny.save(tiny.load(converted), folder)
 
 
+@pytest.mark.slow
 def test_it_works_without_ffn_surgery(converted, tmp_path):
     done = python(ROOT / "tests/plain_user.py", converted, tmp_path / "copy", cwd=tmp_path)
     assert done.stdout == "ok\n"

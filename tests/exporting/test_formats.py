@@ -23,6 +23,7 @@ def holds(new, old):
     return new == old
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "report_version"), [(1, 1), (2, 2), (3, 3), (4, 3)])
 def test_an_earlier_format_opens_whole(version, report_version, data, tmp_path, out):
     model, original = FIXTURES / f"format_{version}/recovered", FIXTURES / "format_1/original"

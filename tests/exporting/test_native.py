@@ -11,6 +11,7 @@ import ffn_surgery
 from ffn_surgery import SurgeryError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "overrides", "name", "class_name"),
     [
@@ -46,6 +47,7 @@ def test_the_default_is_native_and_every_command_opens_it(
         ffn_surgery.convert(tmp_path / "half", tmp_path / "twice", **data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention_bias", [True, False])
 def test_stablelm_computes_what_the_custom_format_does(attention_bias, data, tmp_path):
     source = tiny.save(miniature("gpt_neox", attention_bias=attention_bias), tmp_path / "source")

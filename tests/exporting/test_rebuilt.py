@@ -28,6 +28,7 @@ def berts(data, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [[1, 2], [0], [2, 1, 0], [0, 1, 1, 0, 2]], ids=str)
 @pytest.mark.parametrize("name", ["whole", "part"])
 def test_layers_may_be_dropped_repeated_or_moved(name, order, berts, tmp_path, out):
@@ -77,6 +78,7 @@ assert "ffn_surgery" not in sys.modules
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "vision"])
 def test_a_composed_encoder_decoder_loads_in_a_new_process(
     kind, berts, converted_vit, converted, out

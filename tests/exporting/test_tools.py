@@ -38,6 +38,7 @@ def load_classifier(folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "task", "given"),
     [
@@ -61,6 +62,7 @@ def test_pipeline(name, task, given, tmp_path):
     assert new[0]["score"] != old[0]["score"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pooling", "include_prompt"),
     [("mean", True), ("mean", False), ("cls", True), ("weightedmean", True)],
@@ -116,6 +118,7 @@ def test_cross_encoder(tmp_path):
     assert 0 < np.abs(new - old).max() < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_trainer_with_and_without_a_lora(lora, classifier, tmp_path):
     model, tokenizer = (
@@ -151,6 +154,7 @@ def test_trainer_with_and_without_a_lora(lora, classifier, tmp_path):
     assert torch.allclose(again(tiny.ids()).logits, model.eval()(tiny.ids()).logits, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_onnx(classifier, tmp_path):
     model, ids = load_classifier(classifier), tiny.ids()
     torch.onnx.export(model, (ids,), tmp_path / "a.onnx", input_names=["ids"], verbose=False)

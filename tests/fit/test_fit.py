@@ -83,6 +83,7 @@ def test_leverage_saves_a_unit_that_would_go():
     assert unit in select(equations, IDENTITY, WIDTH, ONES.index_fill(0, torch.tensor(unit), 1e4))
 
 
+@pytest.mark.slow
 @seeds
 @biases
 def test_solve_is_weighted_least_squares_up_to_its_ridge(seed, bias):

@@ -37,6 +37,7 @@ def marker(original_copy, tmp_path):
     return marker
 
 
+@pytest.mark.slow
 def test_own_code_runs_only_when_asked_and_travels_with_the_export(
     marker, original_copy, data, out
 ):

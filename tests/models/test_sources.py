@@ -58,6 +58,7 @@ def as_pickles(folder, form):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, ON_DISK], ids=["in memory", "on disk"])
 @pytest.mark.parametrize("form", ["plain", "sharded", "views", "variant"])
 def test_pickled_tensors_convert_as_safetensors_do(
@@ -127,6 +128,7 @@ def test_a_pickle_on_the_hub_starts_no_conversion_there(original_copy, tmp_path,
     assert not asked.wait(0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["1GB", "30KB"])
 @pytest.mark.parametrize("variant", ["fp16", "ema"])
 def test_a_lone_variant_is_read(variant, size, data, tmp_path, out):
@@ -148,6 +150,7 @@ def test_plain_weights_come_first_and_other_variants_are_not_guessed_at(original
         ffn_surgery.evaluate(original_copy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "exact", "options"),
     [

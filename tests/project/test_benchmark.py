@@ -21,6 +21,8 @@ from ffn_surgery.fit import block
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.surgery import distil
 
+pytestmark = pytest.mark.slow
+
 
 def test_peers_and_ablations_are_measured(original, data, tmp_path, monkeypatch):
     monkeypatch.setattr(benchmark, "reuse_freed_memory", lambda: None)

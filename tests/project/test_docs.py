@@ -14,7 +14,6 @@ import pytest
 import tiny
 import yaml
 from accelerate.commands.launch import launch_command_parser
-from clusters import do
 from helpers import ROOT, flags
 
 import ffn_surgery
@@ -93,8 +92,6 @@ def arguments_of(line):
         assert launch.training_script == "scripts/recover.py"
         assert launch.config_file is None or Path(launch.config_file).is_file()
         return ["recover", *launch.training_script_args]
-    if words[0] == "sbatch":
-        return ["recover", *words[words.index("scripts/recover.sbatch") + 1 :]]
     if words[:2] == ["pip", "install"]:
         extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
         assert {*re.findall(r"\w+", words[2])} <= extras["optional-dependencies"].keys()
@@ -103,14 +100,11 @@ def arguments_of(line):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BLOCKS)
-def test_a_block_of_the_docs_runs(name, here, converted, data, hub, capsys):
+def test_a_block_of_the_docs_runs(name, here, converted, hub, capsys):
     def provide(source):
-        if source.startswith("recovered.work"):
-            job = {"converted": converted, "out": "recovered", "data": data, "batch_tokens": 256}
-            do(job | BRIEF | {"stop_after": 1})
-            min(Path(source).parent.iterdir()).rename(source)
-        elif not os.path.lexists(source):
+        if not os.path.lexists(source):
             Path(source).symlink_to(converted)
 
     language, text = BLOCKS[name]
@@ -134,6 +128,7 @@ def test_a_block_of_the_docs_runs(name, here, converted, data, hub, capsys):
             shutil.rmtree("out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_an_example_job_runs(name, here):
     report = ffn_surgery.run(f"configs/{name}")

@@ -8,7 +8,7 @@ import pytest
 import tiny
 from helpers import ROOT, python
 
-pytestmark = pytest.mark.network
+pytestmark = [pytest.mark.network, pytest.mark.slow]
 
 
 def wheel(project, folder):

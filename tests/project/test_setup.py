@@ -34,6 +34,7 @@ def enter(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_usual_python_is_found_where_pyenv_lacks_the_pinned_one(enter, tmp_path):
     done = enter(VERSION, python3=f'[ -f .python-version ] && exit 1; exec {sys.executable} "$@"')
     assert done.stdout == f"{tmp_path}/.venv/bin/python\n"
@@ -42,6 +43,7 @@ def test_the_usual_python_is_found_where_pyenv_lacks_the_pinned_one(enter, tmp_p
     assert done.stderr.endswith("delete it, and run this again.\n")
 
 
+@pytest.mark.slow
 def test_uv_fetches_a_python_that_is_not_there(enter, tmp_path):
     done = enter(VERSION, uv=f'[ "$2" = install ] || echo {sys.executable}')
     assert done.stdout == f"{tmp_path}/.venv/bin/python\n"

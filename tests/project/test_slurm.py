@@ -7,8 +7,11 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 from clusters import free_port, logged, on_cpus, work
 from helpers import ROOT, flags
+
+pytestmark = pytest.mark.slow
 
 STAND_INS = {
     "srun": 'shift; SLURM_NODEID=0 exec "$@"',

@@ -155,6 +155,7 @@ def test_users_text_stays_text(text, exported):
     assert words[words.index("--text-column") + 1] == text
 
 
+@pytest.mark.slow
 def test_the_commands_repeat_the_run(exported, original, data, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {"ORIGINAL": str(original), "TRAIN": str(data)}
@@ -203,6 +204,7 @@ def test_the_card_keeps_the_licence(encoding, newline, original_copy, data, tmp_
     assert (out / "LICENSE").read_text() == "Terms"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["masked", "entities"])
 def test_the_prefix_stays_private(name, tmp_path, out):
     source, options = kinds.checkpoint(name, tmp_path)
@@ -256,7 +258,7 @@ def evaluation_of_another(exported, out):
 
 
 def test_a_model_that_cannot_write_is_still_converted(original, data, out, monkeypatch, capsys):
-    monkeypatch.setattr("ffn_surgery.tasks.causal_lm.continuation", lambda *_: 1 / 0)
+    monkeypatch.setattr("ffn_surgery.tasks.task.continuation", lambda *_: 1 / 0)
     assert ffn_surgery.convert(original, out, data=data, **BRIEF).last_fit.samples == ()
     assert "no sample outputs: division by zero" in capsys.readouterr().err
 

@@ -33,6 +33,7 @@ def same_weights(one, other):
     return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_weights_on_disk_give_the_same_model(dtype, data, tmp_path, monkeypatch, capsys):
     source = tiny.save(tiny.model("gpt2").to(dtype), tmp_path / "source", max_shard_size="50KB")
@@ -46,6 +47,7 @@ def test_weights_on_disk_give_the_same_model(dtype, data, tmp_path, monkeypatch,
     assert left == {"original.json", "ffn_surgery.rows"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sentiment", "translation", "photos", "speech"])
 def test_other_kinds_of_model_convert_from_disk(name, tmp_path, monkeypatch):
     source, options = kinds.checkpoint(name, tmp_path)
@@ -57,6 +59,7 @@ def test_other_kinds_of_model_convert_from_disk(name, tmp_path, monkeypatch):
     assert name == "sentiment" or same_weights(tmp_path / "memory", tmp_path / "disk")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sentiment", "translation"])
 def test_streamed_weights_give_the_same_model(name, tmp_path, monkeypatch, capsys):
     source, options = kinds.checkpoint(name, tmp_path)
@@ -194,6 +197,7 @@ def test_a_resumed_run_repeats_nothing_and_gives_the_same_model(
     assert not (tmp_path / "out.work/finished_steps").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["options", "data", "weights"])
 def test_a_changed_run_starts_afresh(change, original_copy, out, tmp_path, interrupt):
     def write(seed):
@@ -216,6 +220,7 @@ def test_a_damaged_step_is_named(original, data, out, interrupt):
         ffn_surgery.convert(original, out, data=data, **tiny.QUICK)
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes(data, out, tmp_path, capsys):
     source = tiny.save(tiny.model("gpt2", n_layer=8), tmp_path / "source")
     command = "-m", "ffn_surgery", "convert", source, out, "--data", data, *tiny.QUICK_FLAGS

@@ -26,6 +26,7 @@ def test_onednn_gives_the_same_outputs(model_type, monkeypatch):
     assert torch.allclose(logits, model(ids).logits, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", [("avx512_f", "sse4a"), ("avx512_bf16",)])
 def test_a_conversion_is_as_good_on_each_path(features, original, data, tmp_path, monkeypatch):
     kls = []

@@ -66,6 +66,7 @@ def put(folder, names):
     return contents(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IN_THE_WAY)
 def test_anothers_files_beside_ours_are_kept(name, command, out):
     theirs = put(work(out), BESIDE)

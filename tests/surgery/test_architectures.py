@@ -11,6 +11,8 @@ from trial import trial
 
 import ffn_surgery
 
+pytestmark = pytest.mark.slow
+
 DECODERS = "gpt2 gpt_neox gptj opt bloom falcon phi mpt starcoder2 xglm persimmon arcee apertus"
 ENCODERS = (
     "bert roberta distilbert electra deberta-v2 mpnet "

@@ -24,6 +24,7 @@ def test_the_option_offers_every_gate():
     assert {*InspectOptions.model_fields["gate"].annotation.__args__} == {*GATES}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", FORMULAS)
 def test_a_gate_survives_export_and_computes_its_formula(gate, original, data, out, tmp_path):
     report = ffn_surgery.convert(original, out, data=data, gate=gate, **tiny.QUICK)
@@ -50,6 +51,7 @@ def test_a_format_is_native_only_if_its_class_has_the_gate(model_type, gate, nam
     assert ffn_surgery.inspect(tmp_path, gate=gate).format == name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", ["geglu", "reglu"])
 def test_a_stock_t5_loads_with_the_gate(gate, tmp_path, out):
     import kinds
@@ -62,6 +64,7 @@ def test_a_stock_t5_loads_with_the_gate(gate, tmp_path, out):
     assert not torch.allclose(functional.silu(z), FORMULAS[gate](z), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_quality_rises_with_width_and_the_full_width_is_nearly_lossless(original, data, tmp_path):
     kls = []
     for width, units in ((32, 32), (None, 85), (1, 128)):

@@ -40,6 +40,7 @@ def prepared(name, folder, **changes):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_convert_recover_and_evaluate(name, tmp_path, out, capsys):
     source, options = kinds.checkpoint(name, tmp_path)
@@ -80,6 +81,7 @@ def test_convert_recover_and_evaluate(name, tmp_path, out, capsys):
     assert {path.name for path in source.iterdir()} <= {path.name for path in out.iterdir()}
 
 
+@pytest.mark.slow
 def test_one_tower_is_converted_and_the_other_stays_exact(tmp_path, out):
     source, options = kinds.checkpoint("image-text", tmp_path)
     ffn_surgery.convert(source, out, include="vision_model", **options, **QUICK)

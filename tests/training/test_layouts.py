@@ -11,6 +11,8 @@ from helpers import ROOT, contents, flags
 
 import ffn_surgery
 
+pytestmark = pytest.mark.slow
+
 # An odd number of batches, some padded: in the last step, a process has nothing to do.
 TEXT = {"tokens": 4700, "held_out_tokens": 700, "batch_tokens": 256, "max_length": 32}
 TEXT |= {"learning_rate": 2e-4, "evaluations": 2}

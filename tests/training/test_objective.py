@@ -92,6 +92,7 @@ def test_a_sample_finds_nothing_to_change_in_a_copy_and_is_not_used_for_labels()
     assert len({VocabularyLoss()(new, old, targets, 1, 0.5, n).item() for n in range(3)}) == 1
 
 
+@pytest.mark.slow
 def test_a_sampled_run_resumes_to_the_same_weights(converted, data, tmp_path, monkeypatch):
     def run(name):
         ffn_surgery.recover(converted, tmp_path / name, data=data, **SETTINGS)
@@ -163,6 +164,7 @@ def test_a_step_and_a_measurement_are_the_plain_means(converted, data, out, smal
     assert checked
 
 
+@pytest.mark.slow
 def test_matching_the_layers_adds_to_the_loss_and_is_zero_for_a_copy(converted, data, tmp_path):
     def first_loss(name, **options):
         ffn_surgery.recover(converted, tmp_path / name, data=data, **SETTINGS, **options)
@@ -174,6 +176,7 @@ def test_matching_the_layers_adds_to_the_loss_and_is_zero_for_a_copy(converted, 
     assert first_loss("a", **control, hidden_weight=1) == pytest.approx(first_loss("b", **control))
 
 
+@pytest.mark.slow
 def test_recomputing_activations_changes_no_weight(converted, data, tmp_path, monkeypatch):
     monkeypatch.setattr(products, "_cpu_has", lambda *features: "avx512_bf16" not in features)
     runs = {}
@@ -195,6 +198,7 @@ def test_recomputing_activations_changes_no_weight(converted, data, tmp_path, mo
 LABELLED = "masked", "sentiment", "multi-label", "reranker", "entities", "answers", "translation"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*LABELLED, "photos"])
 def test_labels_alone_train_the_model_and_its_control(name, tmp_path, out):
     source, options = kinds.checkpoint(name, tmp_path)
@@ -212,6 +216,7 @@ def test_labels_alone_train_the_model_and_its_control(name, tmp_path, out):
     assert "swiglu" not in json.loads((tmp_path / "True/config.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sentiment", "multi-label", "reranker", "entities", "answers"])
 def test_the_loss_on_labels_is_the_one_that_transformers_takes(name, tmp_path, out):
     def check(loop):
@@ -289,6 +294,7 @@ def test_a_stray_label_is_refused_at_the_start_and_skipped_once_a_run_is_under_w
         first_round(dict.fromkeys(kinds.short_texts(300), "maybe"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cause"), [("encoder", "no labels for"), ("no targets", "no column of labels")]
 )

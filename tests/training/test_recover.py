@@ -26,12 +26,14 @@ def test_a_run_that_only_does_harm_returns_the_starting_model(converted, data, o
     ).read_bytes()
 
 
+@pytest.mark.slow
 def test_the_default_rate_lowers_the_kl(converted, data, out):
     settings = SETTINGS | {"learning_rate": None}
     stage = ffn_surgery.recover(converted, out, data=data, **settings).stages[-1]
     assert stage.after["kl"] < stage.before["kl"]
 
 
+@pytest.mark.slow
 def test_recovery_keeps_the_dtype_and_can_be_repeated(converted, data, tmp_path):
     ffn_surgery.export(converted, tmp_path / "half", dtype="bfloat16")
     ffn_surgery.recover(tmp_path / "half", tmp_path / "once", data=data, **SETTINGS)
@@ -42,12 +44,14 @@ def test_recovery_keeps_the_dtype_and_can_be_repeated(converted, data, tmp_path)
     assert tiny.load(tmp_path / "twice").dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 def test_an_original_that_was_moved_and_resharded_is_accepted(converted_copy, original, data, out):
     moved = tiny.save(tiny.load(original), out.with_name("moved"), max_shard_size="50KB")
     ffn_surgery.recover(converted_copy, out, original=moved, data=data, **SETTINGS)
     assert ffn_surgery.evaluate(out, data=data, tokens=500).tokens == 500
 
 
+@pytest.mark.slow
 def test_the_log_and_a_tracker_hold_every_step(converted, data, out, capsys, monkeypatch):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
     report = ffn_surgery.recover(converted, out, data=data, tracker="tensorboard", **SETTINGS)

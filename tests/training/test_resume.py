@@ -44,6 +44,7 @@ def assert_as_if_unbroken(job):
     assert not (work(out) / "checkpoints").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_twenty_kills_change_nothing(processes, job, tmp_path):
     job |= {"tokens": 8000, "checkpoint_minutes": 0.001, "batch_tokens": 128 // processes}
@@ -60,6 +61,7 @@ def test_twenty_kills_change_nothing(processes, job, tmp_path):
     assert not weights(job["out"]).equal(weights(job["converted"]))
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_no_checkpoint(stopped, out):
     before, limits = contents(work(out) / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -84,6 +86,7 @@ def test_too_little_disk_is_found_before_training(job, out, monkeypatch):
     assert not work(out).exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("request_", ["SIGTERM", "SIGUSR1", "file"])
 def test_a_request_to_stop_saves_and_exits(request_, job, out, monkeypatch):
     def ask(_):
@@ -104,6 +107,7 @@ def test_a_request_to_stop_saves_and_exits(request_, job, out, monkeypatch):
     assert logged(out, "start", "step") == [0, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sentiment", "no targets", "photos"])
 def test_rows_resume_in_a_later_round(name, tmp_path, out):
     source, options = kinds.checkpoint(name, tmp_path)
@@ -123,6 +127,7 @@ def test_only_the_latest_and_the_best_are_kept(job, out):
     assert {path.suffix for path in files} == {".safetensors", ".json", ".jsonl"}
 
 
+@pytest.mark.slow
 def test_a_changed_run_is_refused_with_the_difference(stopped, converted, data, tmp_path, out):
     def refused(*shown, **changes):
         with pytest.raises(SurgeryError) as raised:
@@ -173,6 +178,7 @@ def test_export_takes_any_checkpoint(converted_copy, original, job, out, tmp_pat
     assert tiny.kl(tiny.load(tmp_path / "again"), tiny.load(tmp_path / last.name)) == 0
 
 
+@pytest.mark.slow
 def test_a_damaged_or_newer_checkpoint_is_named(stopped, out):
     latest = work(out) / "checkpoints/step-00000005"
     os.truncate(next(latest.glob("*.safetensors")), 9999)
