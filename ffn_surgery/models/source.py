@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import ModelCard, hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub import constants as hub_settings
 from huggingface_hub.errors import EntryNotFoundError
 from transformers.utils import cached_file
 
@@ -29,6 +30,10 @@ class Source:
     name: str
     revision: str | None
     trust_remote_code: bool
+
+    def __post_init__(self) -> None:
+        # A timeout that means "never" overflows when the hub's client opens a connection.
+        hub_settings.HF_HUB_ETAG_TIMEOUT = min(hub_settings.HF_HUB_ETAG_TIMEOUT, 10**6)
 
     @classmethod
     def locate(cls, name: str, revision: str | None, trust_remote_code: bool) -> Self:

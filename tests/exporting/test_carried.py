@@ -54,7 +54,11 @@ def test_the_tokenizer_and_another_heads_old_norm_are_saved_as_they_were(tmp_pat
     assert torch.equal(other_head.cls.predictions.transform.LayerNorm.weight, gamma)
 
 
-def test_a_file_that_cannot_be_fetched_is_not_taken_to_be_absent(hub, tmp_path, monkeypatch):
+@pytest.mark.parametrize("timeout", [10, 10**9])
+def test_a_file_that_cannot_be_fetched_is_not_taken_to_be_absent(
+    timeout, hub, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", timeout)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(
         constants,
