@@ -151,6 +151,11 @@ class InspectOptions(FitOptions):
         description="units in each block, or up to 1, a share of the original's; by default the "
         "parameters match",
     )
+    allocate: bool = Field(
+        False,
+        description="share the same total of parameters between the blocks, by each one's effect "
+        "on the output; it needs the custom format",
+    )
     gate: Literal["swiglu", "geglu", "reglu", "glu", "bilinear"] = Field(
         "swiglu", description="swiglu, geglu, reglu, glu or bilinear"
     )

@@ -106,6 +106,13 @@ class Recipe:
     # Dropping several at once saves time, but two near-copies each look free to drop.
     units_dropped_at_once: int = 32
 
+    # ALLOCATION. Far from the planned width, a curve that was measured there says little.
+    narrowest_allocation: float = 0.4
+    # Each layer's effect takes a pass of its own, so it gets this share of the tokens.
+    effect_share: float = 1 / 64
+    # A smaller predicted gain is within the error of so few tokens.
+    allocation_worth_telling: float = 0.15
+
     # REFINEMENT. Each rate is relative to the scale of what it moves, so one set serves all models.
     gate_rate: float = 0.01
     up_rate: float = 0.005

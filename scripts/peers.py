@@ -52,7 +52,7 @@ def prune_and_refit(
     def fit(site: Site, mlp: MLP, rows: Rows) -> SwiGLU:
         identity, ones = torch.eye(site.features).to(mlp.first), mlp.first.new_ones(site.hidden)
         recipe = Settings(site.width, epochs, site.gate, RECIPE.one_job)
-        return solved_block(mlp, rows, identity, ones, recipe, torch.Generator().manual_seed(0))
+        return solved_block(mlp, rows, identity, ones, recipe, torch.Generator().manual_seed(0))[0]
 
     return _layer_by_layer(original, batches, sites, fit)
 

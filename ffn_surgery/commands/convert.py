@@ -1,7 +1,8 @@
 """`convert`: plan, read the data, distil layer by layer, measure, save."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -19,6 +20,7 @@ from ffn_surgery.exporting.output import Output
 from ffn_surgery.exporting.row_records import RowRecords
 from ffn_surgery.exporting.save import save
 from ffn_surgery.exporting.targets import TARGETS
+from ffn_surgery.fit.block import ERRORS, Fitted
 from ffn_surgery.models.load import Loader, weights_sha256
 from ffn_surgery.models.source import Source
 from ffn_surgery.models.streaming import streaming_if_needed
@@ -32,10 +34,13 @@ from ffn_surgery.runtime.offload import Offload
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.runtime.step_cache import StepCache
+from ffn_surgery.surgery.allocation import allocate, allocated_widths
 from ffn_surgery.surgery.distil import distil
+from ffn_surgery.surgery.effects import leading, output_effects
 from ffn_surgery.surgery.estimate import estimate, least_disk
 from ffn_surgery.surgery.plan import least_tokens, require_sites
 from ffn_surgery.surgery.sensitivity import Calibration
+from ffn_surgery.surgery.site import BlockFit, Site
 from ffn_surgery.surgery.verify import check_mlps
 from ffn_surgery.tasks.choose import choose_task
 from ffn_surgery.tasks.samples import Sample
@@ -89,8 +94,12 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
         for batch in data.batches:
             cache.depends_on(batch.load())
         on = Calibration(task, data.batches, plan.sites, options.seed, offload, cache, world)
-        model, fits = distil(original, on, dtypes, options.epochs)
-        model = TARGETS[plan.format].model(model, plan, loader.probe.inputs, dtypes)
+        final = plan
+        if options.allocate:
+            final = plan.with_widths(allocated_widths(original, on, dtypes))
+        model, fits = distil(original, replace(on, sites=final.sites), dtypes, options.epochs)
+        blocks = _of_blocks(original, fits, on, options.allocate)
+        model = TARGETS[plan.format].model(model, final, loader.probe.inputs, dtypes)
         stage = Stage(
             command="convert",
             run_id=new_run_id(),
@@ -98,16 +107,16 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
             tokens=count_tokens(data.batches),
             held_out_tokens=count_tokens(data.held_out),
             after=compare(task, model, original, data.held_out, world),
-            blocks=tuple(fits),
             recipe=asdict(RECIPE),
             samples=SideBySide.of(
                 samples, *(outputs(task, each, samples) for each in (original, model))
             ),
             seconds=time.monotonic() - started,
+            **blocks,
             **stream.account(),
             **provenance(options),
         )
-        return model, dtypes, Report(origin=origin, plan=plan, stages=(stage,)), data.rows
+        return model, dtypes, Report(origin=origin, plan=final, stages=(stage,)), data.rows
 
     def finish(model: PreTrainedModel, dtypes: Dtypes, report: Report, rows: UsedRows) -> Report:
         report = save(model, loader, report, dtypes, output, offload=offload)
@@ -124,3 +133,18 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
         with streaming_if_needed(device, 4 * (plan.parameters_before + plan.block_parameters)):
             fitted = fit(samples)
         return world.on_main(lambda: finish(*fitted))
+
+
+def _of_blocks(
+    original: PreTrainedModel, fits: dict[Site, Fitted], on: Calibration, is_allocated: bool
+) -> dict[str, Any]:
+    """The fields that a report gives the blocks. The last rows are those that fits validate on."""
+    few = leading(on.batches[::-1], RECIPE.effect_share * count_tokens(on.batches))
+    effects, blocks = output_effects(original, fits, replace(on, batches=few)), []
+    for site, fit in fits.items():
+        if fit.refined_error >= fit.solved_error:
+            log(f"Refining did not help {site.first}, so its gating adds nothing. Use more tokens.")
+        errors = {name: getattr(fit, name) for name in ERRORS}
+        blocks.append(BlockFit(path=site.first, effect=effects[site], **errors))
+    gain = None if is_allocated else allocate(fits, effects).gain
+    return {"blocks": tuple(blocks), "allocation_gain": gain}

@@ -9,7 +9,7 @@ from ffn_surgery.runtime.device import choose_device
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.surgery.estimate import estimate
 from ffn_surgery.surgery.plan import make_plan
-from ffn_surgery.surgery.site import Inspection, Plan
+from ffn_surgery.surgery.site import CUSTOM, Inspection, Plan
 from ffn_surgery.tasks.choose import task_class
 from ffn_surgery.tasks.task import Subject
 
@@ -17,6 +17,8 @@ from ffn_surgery.tasks.task import Subject
 def run(options: InspectOptions) -> Inspection:
     loader = Loader(Source.locate(options.model, options.revision, options.trust_remote_code))
     plan, options = planned(loader, options)
+    if options.allocate:
+        log("--allocate will share these widths out anew, once it has measured the layers.")
     try:
         device = choose_device(options.device)
     except SurgeryError:
@@ -28,6 +30,12 @@ def run(options: InspectOptions) -> Inspection:
 
 def planned[Given: InspectOptions](loader: Loader, options: Given) -> tuple[Plan, Given]:
     """The plan, and the options with the budget that suits the model."""
+    if options.allocate and options.format not in ("auto", CUSTOM):
+        raise SurgeryError(
+            f"--allocate gives each block a width of its own, and --format {options.format} has "
+            "one for all.",
+            "Leave out one of the two.",
+        )
     choices = options.include, options.exclude, options.width, options.gate
     plan = make_plan(loader.skeleton, loader.probe, *choices)
     plan = plan.model_copy(update={"task": task_class(Subject.of(loader)).name})
@@ -35,4 +43,4 @@ def planned[Given: InspectOptions](loader: Loader, options: Given) -> tuple[Plan
     two_stacks = loader.config.is_encoder_decoder and "input_ids" in loader.probe.inputs
     if two_stacks and "tokens" not in options.model_fields_set:
         options = options.model_copy(update={"tokens": 2 * options.tokens})
-    return for_target(plan, loader, options.format), options
+    return for_target(plan, loader, CUSTOM if options.allocate else options.format), options

@@ -14,6 +14,8 @@ from ffn_surgery.modeling_swiglu import GATES, SwiGLU
 from ffn_surgery.recipe import RECIPE, Regularization
 from ffn_surgery.runtime.progress import Advance
 
+ERRORS = "solved_error", "refined_error", "ungated_error"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -28,9 +30,10 @@ class Settings:
 
 @dataclass(frozen=True)
 class Fitted:
-    """`ungated_error` is the refined block's, with up frozen at its mean."""
+    """`unit_costs` are the selection's. `ungated_error` is with up frozen at its mean."""
 
     block: SwiGLU
+    unit_costs: Tensor
     solved_error: float
     refined_error: float
     ungated_error: float
@@ -60,7 +63,7 @@ def fit_block(
         train = balanced(mlp, train, settings.budget, generator)
     root = metric_root(metric.to(device), regularization.metric_damping)
 
-    start = solved_block(mlp, train, root, leverage.to(device), settings, generator)
+    start, unit_costs = solved_block(mlp, train, root, leverage.to(device), settings, generator)
     lost = 1 - settings.width / len(mlp.first)
     rate_scale = regularization.rate_scale * min(1.0, 3 * lost + RECIPE.least_rate_scale**2) ** 0.5
     pace = settings.epochs, rate_scale, regularization.unseen_activity
@@ -71,7 +74,7 @@ def fit_block(
         return block.down_proj(GATES[settings.gate](block.gated.gate_proj(x)) * mean_up)
 
     errors = (relative_error(each, validation, root) for each in (start, block, ungated))
-    return Fitted(block.requires_grad_(False), *errors)
+    return Fitted(block.requires_grad_(False), unit_costs, *errors)
 
 
 def solved_block(
@@ -81,8 +84,8 @@ def solved_block(
     leverage: Tensor,
     settings: Settings,
     generator: torch.Generator,
-) -> SwiGLU:
-    """Steps 1 to 3."""
+) -> tuple[SwiGLU, Tensor]:
+    """Steps 1 to 3, and what each dropped unit cost."""
     features, hidden = mlp.second.shape
     bias, down_bias = mlp.first_bias is not None, mlp.second_bias is not None
     few = train.sample(max(CHUNK_ROWS, 2 * features), generator).to(root.device)
@@ -93,7 +96,7 @@ def solved_block(
     equations = NormalEquations.gather(
         units, sample, mlp.second, down_bias, settings.regularization
     )
-    kept = select(equations, root, settings.width, leverage)
+    kept, unit_costs = select(equations, root, settings.width, leverage)
     down_weight, down_offset = equations.solve(kept)
 
     state = {f"gated.{name}": value[kept] for name, value in units.state_dict().items()}
@@ -102,4 +105,4 @@ def solved_block(
         state["down_proj.bias"] = down_offset
     block = SwiGLU(features, settings.width, bias, down_bias, settings.gate, device="meta")
     block.load_state_dict(state, assign=True)
-    return block
+    return block, unit_costs

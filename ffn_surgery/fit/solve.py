@@ -1,8 +1,9 @@
 """Steps 2 and 3: choose the units to keep, and solve the down projection in closed form."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -80,7 +81,14 @@ class NormalEquations:
         return weight.float(), (self.target_mean - weight @ self.unit_mean[kept]).float()
 
 
-def select(equations: NormalEquations, root: Tensor, width: int, leverage: Tensor) -> Tensor:
+class Selection(NamedTuple):
+    """`unit_costs` has the rise in error for each unit dropped, and goes on past the width."""
+
+    kept: Tensor
+    unit_costs: Tensor
+
+
+def select(equations: NormalEquations, root: Tensor, width: int, leverage: Tensor) -> Selection:
     """`width` units by optimal brain surgeon, in order. `root` is of the output's metric."""
     gram, cross = equations.with_ridge(equations.regularization.unseen_activity)
     gram = torch.linalg.cholesky(gram)
@@ -90,13 +98,21 @@ def select(equations: NormalEquations, root: Tensor, width: int, leverage: Tenso
     solution = inverse @ cross @ root.double()
     alive = torch.ones(len(inverse), dtype=torch.bool, device=inverse.device)
     step = max(1, min(RECIPE.units_dropped_at_once, len(inverse) // 64))
-    for surplus in range(len(inverse) - width, 0, -step):
-        # The rise in error if a unit goes and all the others are fitted again.
-        cost = factors * solution.norm(dim=1).square() / inverse.diagonal()
-        cost.masked_fill_(~alive, torch.inf)
-        dropped = cost.topk(min(step, surplus), largest=False).indices
-        handover = torch.linalg.solve(inverse[dropped][:, dropped], inverse[dropped]).T
-        solution.addmm_(handover, solution[dropped], alpha=-1)
-        inverse.addmm_(handover, inverse[dropped], alpha=-1)
-        alive[dropped] = False
-    return alive.nonzero()[:, 0]
+    costs = [solution.new_zeros(0)]
+
+    def drop(count: int) -> None:
+        for surplus in range(count, 0, -step):
+            # The rise in error if a unit goes and all the others are fitted again.
+            cost = factors * solution.norm(dim=1).square() / inverse.diagonal()
+            cost.masked_fill_(~alive, torch.inf)
+            least, dropped = cost.topk(min(step, surplus), largest=False)
+            handover = torch.linalg.solve(inverse[dropped][:, dropped], inverse[dropped]).T
+            solution.addmm_(handover, solution[dropped], alpha=-1)
+            inverse.addmm_(handover, inverse[dropped], alpha=-1)
+            alive[dropped] = False
+            costs.append(least)
+
+    drop(len(inverse) - width)
+    kept = alive.nonzero()[:, 0]
+    drop(width - math.ceil(RECIPE.narrowest_allocation * width))
+    return Selection(kept, torch.cat(costs).float().cpu())

@@ -130,10 +130,11 @@ def _blocks(report: Report) -> Iterator[Part]:
     yield Heading("Each block's error and gating")
     yield (
         "The error is a block's squared error as a share of its targets' variance, before any "
-        "recovery. The last column is how far it rises with up(x) frozen at its mean: near zero, "
-        "the block hardly uses its gating."
+        "recovery. The rise is with up(x) frozen at its mean: near zero, the block hardly uses its "
+        "gating. A layer's effect is how far the model's output moves if it alone is converted."
     )
     yield tables.blocks_table(report.stages[0].blocks)
+    yield from tables.allocation_lines(report.stages[0])
 
 
 def _loading(report: Report) -> Iterator[Part]:

@@ -121,6 +121,7 @@ class Stage(Provenance):
 
     `weights_sha256` is of what it wrote. `weights_changed` says that what it began with was not
     what the stage before had written. `run_id` names the private record of its rows.
+    `allocation_gain` is the share of the distance that --allocate is predicted to save.
     """
 
     command: Literal["convert", "recover", "export"]
@@ -133,6 +134,7 @@ class Stage(Provenance):
     before: Metrics = Field(default_factory=dict)
     after: Metrics = Field(default_factory=dict)
     blocks: tuple[BlockFit, ...] = ()
+    allocation_gain: float | None = None
     curve: tuple[CurvePoint, ...] = ()
     training: Training | None = None
     recipe: dict[str, Any] = Field(default_factory=dict)

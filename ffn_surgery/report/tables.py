@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ffn_surgery.data.left_out import skipped
+from ffn_surgery.recipe import RECIPE
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.schema import Evaluation, Metrics, Provenance, Stage
 from ffn_surgery.surgery.site import BlockFit, Plan
@@ -61,14 +62,27 @@ def skipped_lines(plan: Plan) -> list[str]:
 def blocks_table(blocks: Sequence[BlockFit]) -> Table:
     errors = ((block.ungated_error, block.refined_error) for block in blocks)
     rises = [ungated and refined and ungated / refined - 1 for ungated, refined in errors]
-    columns = (
+    columns: list[Sequence[str]] = [
         [Verbatim(block.path) for block in blocks],
         [f"{block.solved_error:.4f}" for block in blocks],
         _bars([block.refined_error for block in blocks], ".4f"),
         _bars(rises, "+z.0%"),
-    )
-    headings = "MLP", "error when solved", "when refined", "rise without gating"
+    ]
+    headings = ["MLP", "error when solved", "when refined", "rise without gating"]
+    if any(effects := [block.effect for block in blocks]):
+        total = sum(filter(None, effects))
+        columns.append(_bars([effect and effect / total for effect in effects], ".0%"))
+        headings.append("share of the effect")
     return Table(headings, list(zip(*columns, strict=True)))
+
+
+def allocation_lines(stage: Stage) -> list[str]:
+    if (gain := stage.allocation_gain or 0) < RECIPE.allocation_worth_telling:
+        return []
+    return [
+        f"Some layers cost far more than others: `convert --allocate` should take about {gain:.0%} "
+        "off the distance from the original, with the same parameters, in the custom format."
+    ]
 
 
 def _bars(values: Sequence[float | None], style: str) -> list[Bar]:

@@ -55,7 +55,7 @@ def _of_report(report: Report) -> Iterator[str | Table]:
     stage = report.stages[-1]
     if stage.blocks:
         yield tables.blocks_table(stage.blocks)
-        yield from (*tables.skipped_lines(report.plan), "")
+        yield from (*tables.skipped_lines(report.plan), *tables.allocation_lines(stage), "")
     if stage.weights_changed:
         yield from doubts.of_weights(report)
     if stage.after:

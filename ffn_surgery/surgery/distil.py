@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ffn_surgery.data.batch import count_tokens
-from ffn_surgery.fit.block import Settings, fit_block
+from ffn_surgery.fit.block import ERRORS, Fitted, Settings, fit_block
 from ffn_surgery.fit.problem import Rows
 from ffn_surgery.modeling_swiglu import SwiGLU, graft, module_at, new_block
 from ffn_surgery.models.patching import sharing_weights
@@ -20,18 +20,17 @@ from ffn_surgery.runtime.step_cache import Entry
 from ffn_surgery.surgery.replay import Replay, adds_to_the_stream, can_skip_finished
 from ffn_surgery.surgery.rows import corrective_rows, own_rows, seen_inputs
 from ffn_surgery.surgery.sensitivity import Calibration, sensitivities
-from ffn_surgery.surgery.site import BlockFit, Site
+from ffn_surgery.surgery.site import Site
 from ffn_surgery.surgery.verify import check_grafts, mlp_at
 
 # Reading a layer's activations takes about as long as this many epochs of refinement.
 _CAPTURE_COST = 1.7
-_ERRORS = "solved_error", "refined_error", "ungated_error"
 
 
 @flushing_denormals()
 def distil(
     original: PreTrainedModel, on: Calibration, dtypes: Dtypes, epochs: float
-) -> tuple[PreTrainedModel, list[BlockFit]]:
+) -> tuple[PreTrainedModel, dict[Site, Fitted]]:
     """The converted model, which shares all its other weights with the unchanged original.
 
     Its blocks are added to the original's `dtypes`.
@@ -78,12 +77,10 @@ def distil(
         settings = Settings(site.width, epochs, site.gate, task.regularization, budget)
         how = sensitivity.metric, sensitivity.leverage, settings, generator
         fitted = fit_block(mlp, rows, *how, lambda share: advance(share * epochs))
-        if fitted.refined_error >= fitted.solved_error:
-            log(f"Refining did not help {site.first}, so its gating adds nothing. Use more tokens.")
-        errors = {name: torch.tensor(getattr(fitted, name)) for name in _ERRORS}
-        return fitted.block.cpu().state_dict() | errors
+        errors = {name: torch.tensor(getattr(fitted, name)) for name in ERRORS}
+        return fitted.block.cpu().state_dict() | errors | {"unit_costs": fitted.unit_costs}
 
-    fits, store = [], offload.weight_store()
+    fits, store = {}, offload.weight_store()
     names = [f"fitting {site.first}" for site in sites]
     unfinished = sum(not cache.has(name) for name in names)
     with (
@@ -92,7 +89,8 @@ def distil(
     ):
         for index, site in enumerate(sites):
             entry = cache.load_or_compute(names[index], partial(fit, index, site))
-            errors = {name: float(entry.pop(name)) for name in _ERRORS}
+            errors = {name: float(entry.pop(name)) for name in ERRORS}
+            unit_costs = entry.pop("unit_costs")
             block = new_block(site.spec(), device="meta")
             block.load_state_dict(entry, assign=True)
             _inherit_dtypes(block, original, site, dtypes)
@@ -101,7 +99,7 @@ def distil(
             for weight in block.parameters():
                 weight.data = store.keep(weight.data)
             graft(converted, site.spec(), placed(block.requires_grad_(False), device))
-            fits.append(BlockFit(path=site.first, **errors))
+            fits[site] = Fitted(block, unit_costs, **errors)
     check_grafts(converted, task.subject.probe.inputs, sites)
     return converted, fits
 

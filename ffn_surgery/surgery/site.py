@@ -1,5 +1,6 @@
 """The types that describe a plan. They are stored in report.json and need no torch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -61,6 +62,12 @@ class Plan(Record):
     task: str = "causal language modelling"
     format: str = CUSTOM
 
+    def with_widths(self, widths: Sequence[int]) -> "Plan":
+        sites = tuple(s.with_width(width) for s, width in zip(self.sites, widths, strict=True))
+        change = sum(site.parameters_after for site in sites) - self.block_parameters
+        total = self.parameters_after + change
+        return self.model_copy(update={"sites": sites, "parameters_after": total})
+
     @property
     def block_parameters(self) -> int:
         return sum(site.parameters_after for site in self.sites)
@@ -75,12 +82,14 @@ class BlockFit(Record):
     """Relative errors in the Fisher metric, on rows kept out of the fit.
 
     `ungated_error` is with up frozen at its mean. Reports before format 3 lack it.
+    `effect` is the output's distance from the original's with this layer alone converted.
     """
 
     path: str
     solved_error: float
     refined_error: float
     ungated_error: float | None = None
+    effect: float | None = None
 
 
 class Estimate(Record):

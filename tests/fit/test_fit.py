@@ -79,8 +79,9 @@ def test_a_unit_that_is_silent_on_the_data_is_inherited_whole(gate):
 
 def test_leverage_saves_a_unit_that_would_go():
     equations, _ = equations_for(*problem())
-    unit = min({*range(HIDDEN)} - {*select(equations, IDENTITY, WIDTH, ONES).tolist()})
-    assert unit in select(equations, IDENTITY, WIDTH, ONES.index_fill(0, torch.tensor(unit), 1e4))
+    unit = min({*range(HIDDEN)} - {*select(equations, IDENTITY, WIDTH, ONES).kept.tolist()})
+    leverage = ONES.index_fill(0, torch.tensor(unit), 1e4)
+    assert unit in select(equations, IDENTITY, WIDTH, leverage).kept
 
 
 @pytest.mark.slow
@@ -110,7 +111,7 @@ def test_select_agrees_with_refitting_after_every_possible_removal(seed):
     kept = list(range(HIDDEN))
     while len(kept) > WIDTH:
         kept = max((kept[:i] + kept[i + 1 :] for i in range(len(kept))), key=explained)
-    assert select(equations, root, WIDTH, ONES).tolist() == kept
+    assert select(equations, root, WIDTH, ONES).kept.tolist() == kept
 
 
 def test_a_unit_that_is_silent_on_the_data_is_kept_if_its_output_is_large():
@@ -120,8 +121,8 @@ def test_a_unit_that_is_silent_on_the_data_is_kept_if_its_output_is_large():
     mlp.second[:, 1] /= 5
     equations, units = equations_for(mlp, replace(rows, targets=mlp(rows.inputs)))
     assert not units[:, :2].any()
-    assert select(equations, IDENTITY, WIDTH, ONES)[0] == 0
-    assert 1 not in select(equations, IDENTITY, WIDTH, ONES)
+    assert select(equations, IDENTITY, WIDTH, ONES).kept[0] == 0
+    assert 1 not in select(equations, IDENTITY, WIDTH, ONES).kept
 
 
 @seeds
