@@ -190,8 +190,13 @@ class RecoverOptions(ComparisonOptions, FitOptions):
     """Distil the original into a converted model, end to end."""
 
     out: Out
+    tokens: Count = Field(
+        128_000,
+        ge=512,
+        description="tokens to train on; less data is gone over again, with changes",
+    )
     learning_rate: float | None = Field(
-        None, gt=0, description="peak learning rate; by default in proportion to the weights' size"
+        None, gt=0, description="peak rate of a typical matrix; by default a short trial finds it"
     )
     accumulation: int | None = Field(
         None,
@@ -203,13 +208,17 @@ class RecoverOptions(ComparisonOptions, FitOptions):
         0.0, ge=0, le=1, description="the share of the loss that is on the data's own labels"
     )
     hidden_weight: float = Field(
-        0.0, ge=0, description="the weight of matching the output of each of the original's layers"
+        0.0, ge=0, description="further weight on matching the output of each of the layers"
     )
     control: bool = Field(
         False, description="train the original instead, on the same tokens and labels"
     )
     activation_checkpointing: bool = Field(
         False, description="run each layer twice, to keep far fewer activations in memory"
+    )
+    mlp_precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto",
+        description="float32 or bfloat16, in training; by default bfloat16 where it is faster",
     )
     compile: bool = Field(False, description="run the layers and the loss through torch.compile")
     checkpoint_minutes: float = Field(15.0, ge=0, description="time between checkpoints")

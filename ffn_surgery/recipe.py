@@ -133,19 +133,45 @@ class Recipe:
     betas: tuple[float, float] = 0.9, 0.99
     warmup_share: float = 0.05
 
-    # RECOVERY. The peak rate over the weights' size: one that suits GPT-2's would harm Pythia's.
-    # A shorter run than this has too few steps to average out the noise of the full rate.
-    relative_rate: float = 2e-4
-    tokens_for_full_rate: int = 500_000
-    # Tokens in a step, for each square root of the budget: a longer run wants quieter steps.
-    step_tokens: float = 2.5
-    # So that one odd batch cannot undo the fit.
-    gradient_norm: float = 1.0
-    # The KL is taken on a sample of a large vocabulary, which spares two of three products. A
-    # share is drawn evenly, so the student cannot hide probability in words that are never said.
-    words_for_each_row: int = 12
-    least_words: int = 2048
-    even_words_share: float = 0.05
+    # RECOVERY. Tokens in a step, for each square root of the budget: a long run wants quiet steps.
+    step_tokens: float = 1.5
+    # The peak rate holds the loss this share above its minimum, or less in a run of few steps.
+    noise_floor: float = 0.25
+    steps_for_full_floor: int = 500
+    # Over the weights' size. Beyond it, steps are no longer small.
+    most_relative_rate: float = 0.006
+    # Most of a loss on labels is the data's own doubt, which no training removes.
+    reducible_label_share: float = 0.05
+    # The trial takes gradients twice, for this share of the steps each time.
+    trial_share: float = 0.015
+    most_trial_steps: int = 8
+    # Times the usual norm, so that one odd batch cannot undo the fit.
+    gradient_limit: float = 1.5
+    # A pooled or few-class output says little of each token, so the layers are matched as well.
+    layer_weight: float = 1.0
+    # The KL is taken on this many words of a large vocabulary, and the batch's own. A share is
+    # drawn evenly, so the student cannot hide probability in words that are never said.
+    sampled_words: int = 2048
+    even_words_share: float = 0.1
+
+    # SOAP. The shorter and the longer side of a matrix are rotated up to these sizes.
+    longest_rotated_sides: tuple[int, int] = 8192, 4096
+    factor_memory: float = 0.95
+    refresh_steps: int = 20
+    # Shares of a tensor's usual gradient. Under the first, one is mostly rounding error. Under the
+    # second, a direction gets no further boost, and under the third a word's steps shrink.
+    least_gradient_share: float = 0.003
+    flat_damping: float = 0.3
+    rare_word_damping: float = 0.1
+
+    # FURTHER PASSES. Beyond these many over its text, a causal LM writes the rest of the budget.
+    most_text_passes: int = 16
+    # Each row is changed by a random amount, up to these.
+    most_random_words: float = 0.3
+    smallest_crop: float = 0.3
+    most_overlay: float = 0.5
+    most_speed: float = 1.25
+    most_noise: float = 0.3
 
 
 RECIPE = Recipe()

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from random import Random
 from typing import Any, NamedTuple
 
 from ffn_surgery.config import FitOptions
@@ -33,8 +32,8 @@ LARGEST_HELD_OUT_SHARE = 0.1
 class StreamConfig:
     """What a command wants of its data. Each `purpose` draws a different sample.
 
-    With `round_tokens`, the budget comes in rounds of that size. `transform` changes each row that
-    is trained on, anew in each pass. Rows wait in `folder`, and text that a model wrote in `cache`.
+    With `round_tokens`, the budget comes in rounds of that size. The data is gone over
+    `passes` times at most. Rows wait in `folder`, and text that a model wrote in `cache`.
     """
 
     purpose: str
@@ -42,8 +41,7 @@ class StreamConfig:
     held_out_tokens: int = 0
     least_tokens: int = 1
     round_tokens: int | None = None
-    passes: int = 1
-    transform: Callable[[Row, Random], Row] | None = None
+    passes: float = 1
     labelled: bool = False
     history: History = field(default_factory=History)
     world: World = ONE_PROCESS
@@ -187,15 +185,12 @@ class Dataset(ABC):
         return self.loaders.enter_context(closing(encoded)) if workers else encoded
 
     def _encode(self, drawn: Drawn) -> Encoded:
-        row, config = drawn.row, self.config
+        row = drawn.row
         digests, has_files = self._digests(row), any(isinstance(c, Path) for c in row.values())
         # Running text may yet be cut.
         kept = drawn if self.task.packs_text else drawn._replace(row={})
         try:
             with explained(*CANNOT_ENCODE, Unusable):
-                if config.transform and drawn.place >= 0:
-                    rng = Random(f"{config.purpose} {self.options.seed} {drawn.place}")
-                    row = config.transform(row, rng)
                 made = [replace(each, digests=digests) for each in self._examples(row)]
                 stored = [each.stored(self.folder) for each in made]
                 return Encoded(kept, digests, stored, None, has_files)
@@ -214,9 +209,13 @@ class Dataset(ABC):
         barred: Iterable[object] = (),
     ) -> list[Encoded]:
         """The fewest rows that give these tokens. None is `barred`, or comes twice in a pass."""
-        taken, seen = [], dict[int, set[object]]()
+        taken, seen = list[Encoded](), dict[int, set[object]]()
+        fruitless = 0
         while tokens > 0 and (whole := next(rows, None)):
             identity, _, place, epoch = whole.drawn
+            # A whole pass that gave nothing would be followed by others without end.
+            if (fruitless := fruitless + (epoch not in seen)) > 2:
+                break
             self._end = max(self._end, place + 1)
             used = seen[epoch] = seen.get(epoch) or {*barred}
             if identity in used or not (row := screen(whole)):
@@ -224,12 +223,12 @@ class Dataset(ABC):
             is_copy = not (self.config.is_test or used.isdisjoint(row.keys))
             used |= row.keys
             if isinstance(fault := Unusable(REPEAT) if is_copy else row.fault, Unusable):
-                left_out.rows[str(fault)] += 1
+                left_out.rows[str(fault)] += not epoch
                 continue
             if fault:
                 raise fault
-            left_out.truncated += any(example.truncated for example in row.examples)
-            tokens -= count_tokens(row.examples)
+            left_out.truncated += not epoch and any(example.truncated for example in row.examples)
+            tokens, fruitless = tokens - count_tokens(row.examples), 0
             taken.append(row)
         return taken
 
@@ -263,7 +262,8 @@ class Dataset(ABC):
         if max(allowed, held_out) < config.held_out_tokens:
             log(f"Only {held_out:,} tokens are held out, which no earlier step was fitted on.")
         if train < config.tokens_in(0) and not config.is_test:
-            log(f"The data gives {train:,} of the {config.tokens:,} tokens asked for.")
+            again = ", so it is gone over again" * (config.passes > 1)
+            log(f"The data gives {train:,} of the {config.tokens:,} tokens asked for{again}.")
 
     def _too_small(self, tokens: int) -> str:
         return (

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from torch import Generator
+
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.batch import Batch, Example
 from ffn_surgery.data.columns import Columns
@@ -94,6 +96,12 @@ class Encoder(ABC):
     def complete(self, example: Example, model: Any) -> Example:
         """With whatever takes the original to work out."""
         return example
+
+    def augmented(
+        self, batch: dict[str, Any], layout: Layout, generator: Generator
+    ) -> dict[str, Any]:
+        """Other inputs of the same shapes, for a batch whose rows have been trained on before."""
+        return batch
 
     def for_fitting(self, examples: list[Example]) -> list[Example]:
         """With whatever helps a fit, and would only blur a measurement."""

@@ -1,4 +1,4 @@
-"""A causal language model writes its own calibration text."""
+"""A causal language model writes its own text."""
 
 import hashlib
 import math
@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ffn_surgery.data.dataset import Round
 from ffn_surgery.data.encoder import Encoder
-from ffn_surgery.data.left_out import LeftOut
-from ffn_surgery.data.text_dataset import TextDataset
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.distributed import World
 from ffn_surgery.runtime.forward import generate
@@ -27,31 +24,6 @@ def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
     uniform = torch.rand(len(logits), 1, generator=generator).to(logits.device)
     index = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
     return index.clamp(max=logits.shape[-1] - 1)[:, 0]
-
-
-class GeneratedText(TextDataset):
-    def read(self) -> None:
-        self.name = "text sampled from the original"
-
-    def first_round(self, model: Any, writers: World) -> Round:
-        self.task.check(model, ())
-        config, tokens = self.config, self.config.tokens_in(0)
-        ids = config.cache.load_or_compute(
-            "sampling text",
-            lambda: {"ids": self._written(model, tokens + config.held_out_tokens, "", writers)},
-        )["ids"]
-        self._measured = ids[tokens:]
-        return Round(
-            self._batches(ids[:tokens], 0), self.left_out, held_out=self._held_out_batches()
-        )
-
-    def later_round(self, number: int, start: int, model: Any, writers: World) -> Round:
-        ids = self._written(model, self.config.tokens_in(number), f" round {number}", writers)
-        return Round(self._batches(ids, number), LeftOut())
-
-    def _written(self, model: Any, tokens: int, salt: str, world: World) -> Tensor:
-        salt = f"{self.config.purpose} {self.options.seed}{salt}"
-        return sample_tokens(model, self.task, tokens, salt, world)
 
 
 def sample_tokens(model: Any, task: Encoder, tokens: int, salt: str, world: World) -> Tensor:

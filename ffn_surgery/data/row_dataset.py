@@ -5,9 +5,12 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from random import Random
 from typing import Any
+
+import torch
 
 from ffn_surgery.data.batch import Batch, Example, alike, collate, count_tokens
 from ffn_surgery.data.columns import why_blank
@@ -63,6 +66,7 @@ class RowDataset(Dataset):
         self.left_out.rows[HELD_OUT_EARLIER] += len(spare)
         self._barred = {key for row in (*held, *spare) for key in row.keys}
         self.held_out = examples_of(held)
+        self._answers: dict[tuple[int, ...], Example] = {}
         self._train = self._draw(0, 0, self.left_out)
         parts = self.held_out, self._train
         if faults := [each.label for part in parts for each in part if _is_stray(each)]:
@@ -80,15 +84,27 @@ class RowDataset(Dataset):
         batches = self._batches(train, model, writers, self.config.calibrates)
         held_out = self._batches(self.held_out, model, writers)
         self.task.check(model, batches)
-        return Round(batches, self.left_out, self._end, used, held_out)
+        return Round(self._augmented(batches, 0), self.left_out, self._end, used, held_out)
 
     def later_round(self, number: int, start: int, model: Any, writers: World) -> Round:
         drawn = self._draw(number, start, left_out := LeftOut())
         # Once a run is under way, mending a stray label would cost its checkpoints.
         train = [example for example in drawn if not _is_stray(example)]
         left_out.rows[_BAD_LABEL] += len(drawn) - len(train)
-        batches = self._batches(train, model, writers)
+        batches = self._augmented(self._batches(train, model, writers, keeps=False), number)
         return Round(batches, left_out, self._end, UsedRows(digests_of(train)))
+
+    def _augmented(self, batches: list[Batch], number: int) -> list[Batch]:
+        """A round with repeats is changed throughout, unless that would falsify its labels."""
+        if self.config.labelled or not self._repeats:
+            return batches
+        rng = Random(f"{self.config.purpose} {self.options.seed} {number}")
+
+        def load(batch: Batch, seed: int) -> dict[str, Any]:
+            generator = torch.Generator().manual_seed(seed)
+            return self.task.augmented(batch.load(), self.layout, generator)
+
+        return [replace(b, load=partial(load, b, rng.getrandbits(63))) for b in batches]
 
     @cached_property
     def _table(self) -> DataTable:
@@ -174,14 +190,16 @@ class RowDataset(Dataset):
 
     def _draw(self, number: int, start: int, left_out: LeftOut) -> list[Example]:
         def screen(row: Encoded) -> Encoded | None:
-            left_out.rows[HELD_OUT_EARLIER] += (barred := self._was_held_out(row.digests))
+            barred = self._was_held_out(row.digests)
+            left_out.rows[HELD_OUT_EARLIER] += barred and not row.drawn.epoch
             return None if barred else row
 
         config, tokens, places = self.config, self.config.tokens_in(number), self._places()
         rows = self._encoded(self._rows_at(places), config.workers) if places else self._from(start)
-        train = examples_of(self._take(rows, tokens, left_out, screen, self._barred))
+        taken = self._take(rows, tokens, left_out, screen, self._barred)
+        train, self._repeats = examples_of(taken), any(row.drawn.epoch for row in taken)
         if not number:
-            self._require_enough(count_tokens(train))
+            self._require_enough(count_tokens(examples_of(r for r in taken if not r.drawn.epoch)))
         if config.is_test or not train:
             return train
         long = self._long_rows(train, places or range(start, self._end))
@@ -210,7 +228,7 @@ class RowDataset(Dataset):
 
     def _places(self) -> Sequence[int]:
         """For a budget of one round, all the rows that it may use, in their order of use."""
-        places = range(0 if self.config.round_tokens else self._first.end * self.config.passes)
+        places = range(0 if self.config.round_tokens else self._first.end)
         if not self._varies:
             return places
         columns = [*self.layout.texts, *filter(None, [self._fed_target])]
@@ -256,25 +274,47 @@ class RowDataset(Dataset):
         return long
 
     def _batches(
-        self, examples: list[Example], model: Any, writers: World, for_fitting: bool = False
+        self,
+        examples: list[Example],
+        model: Any,
+        writers: World,
+        for_fitting: bool = False,
+        keeps: bool = True,
     ) -> list[Batch]:
         task = self.task
-
-        def answer(advance: Any, group: list[Example]) -> list[Example]:
-            advance(1)
-            return [example.stored(self.folder) for example in task.answered(model, group)]
-
         if not self.layout.tensors:
-            silent = [example for example in examples if example.unanswered]
-            examples = [example for example in examples if not example.unanswered]
             with explained("The original cannot write targets", "Give --target-column."):
-                if groups := list(alike(silent, task.writes_at_once * self.options.batch_tokens)):
-                    with progress("Writing targets", len(writers.shard(groups))) as advance:
-                        written = writers.map(partial(answer, advance), groups)
-                    examples += [example for group in written for example in group]
+                silent = [example for example in examples if example.unanswered]
+                examples = [example for example in examples if not example.unanswered]
+                examples += self._answered(silent, model, writers, keeps)
                 examples = [task.complete(example, model) for example in examples]
             examples = task.for_fitting(examples) if for_fitting else examples
         return collate(examples, task.batch_tokens(), task.constants, self.options.seed)
+
+    def _answered(
+        self, silent: list[Example], model: Any, writers: World, keeps: bool
+    ) -> list[Example]:
+        """Writing costs many passes, so a row's target is written once. Only the first round
+        `keeps` its own for later ones, since a run that resumes makes no other round again.
+        """
+
+        def answer(advance: Any, group: list[Example]) -> list[Example]:
+            advance(1)
+            return [example.stored(self.folder) for example in self.task.answered(model, group)]
+
+        known, new, again = dict(self._answers), list[Example](), list[Example]()
+        for example in silent:
+            is_repeat = self._repeats and example.digests in known
+            (again if is_repeat else new).append(example)
+            known.setdefault(example.digests, example)
+        written = []
+        if groups := list(alike(new, self.task.writes_at_once * self.options.batch_tokens)):
+            with progress("Writing targets", len(writers.shard(groups))) as advance:
+                written = [*chain(*writers.map(partial(answer, advance), groups))]
+        known |= zip((example.digests for example in chain(*groups)), written, strict=True)
+        if keeps and self._repeats:
+            self._answers = known
+        return written + [known[example.digests] for example in again]
 
 
 def _numbered(rows: Iterable[Row]) -> Iterator[Drawn]:

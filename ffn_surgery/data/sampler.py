@@ -21,6 +21,8 @@ from ffn_surgery.data.files import Row
 from ffn_surgery.errors import writing
 
 STRETCH_BYTES = 50_000_000
+# Further passes over a longer source go over its last stretches, so the disk need not hold it all.
+STRETCHES_KEPT = 20
 # A generous bound: English has about 4, and indented code can have 10.
 CHARACTERS_PER_TOKEN = 16
 
@@ -139,7 +141,7 @@ class Sampler:
         salt: str,
         tokens: int,
         at_first: float,
-        passes: int = 1,
+        passes: float = 1,
         folder: Path | None = None,
     ) -> None:
         self._candidates, self._salt, self._passes = iter(candidates), salt, passes
@@ -163,13 +165,14 @@ class Sampler:
         """Until the last pass ends. Each pass has an order of its own."""
         for place in places:
             epoch, index = 0, place
-            if place >= (size := self._holding(place)[0].end):
-                if place >= size * self._passes:
+            if place >= (end := self._holding(place)[0].end):
+                if not end or place >= end * self._passes:
                     return
-                epoch, index = divmod(place, size)
+                kept = range(self._stretches[-STRETCHES_KEPT:][0][0].start, end)
+                epoch, index = divmod(place - kept.start, len(kept))
                 if self._order[0] != epoch:
                     rng = random.Random(f"{self._salt} {epoch}")
-                    self._order = epoch, rng.sample(range(size), size)
+                    self._order = epoch, rng.sample(kept, len(kept))
                 index = self._order[1][index]
             stretch, offsets, spool = self._holding(index)
             yield spool.get(offsets[index - stretch.start])._replace(place=place, epoch=epoch)
@@ -179,12 +182,13 @@ class Sampler:
         sight), and what was read to get them.
         """
         stretch = self._holding(taken - 1)[0]
-        return stretch.is_last * taken / max(1, stretch.end * self._passes), stretch.read
+        return stretch.is_last * taken / (max(1, stretch.end) * self._passes), stretch.read
 
     def _holding(self, place: int) -> tuple[Stretch, list[int], _Spool]:
         while place >= (last := self._stretches[-1][0]).end and not last.is_last:
-            if self._passes == 1:
-                self._stretches = [each for each in self._stretches if each[0].end >= self.floor]
+            spare = len(self._stretches) - STRETCHES_KEPT * (self._passes > 1)
+            while spare > 0 and self._stretches[0][0].end < self.floor:
+                self._stretches, spare = self._stretches[1:], spare - 1
             self._read(last.end, last.read, Reservoir("", 0))
         return next((each for each in self._stretches if place < each[0].end), self._stretches[-1])
 

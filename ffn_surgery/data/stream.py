@@ -11,15 +11,14 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
-from ffn_surgery.data.batch import Batch, count_tokens
+from ffn_surgery.data.batch import Batch
 from ffn_surgery.data.dataset import Dataset, Round, StreamConfig
 from ffn_surgery.data.encoder import Encoder
-from ffn_surgery.data.generated import GeneratedText
 from ffn_surgery.data.history import UsedRows
 from ffn_surgery.data.left_out import LeftOut
 from ffn_surgery.data.row_dataset import RowDataset
 from ffn_surgery.data.sampler import Fingerprint
-from ffn_surgery.data.text_dataset import BenchmarkText, TextDataset
+from ffn_surgery.data.text_dataset import BenchmarkText, GeneratedText, TextDataset
 from ffn_surgery.errors import writing
 from ffn_surgery.runtime.distributed import World
 
@@ -121,11 +120,6 @@ class Stream:
             for dataset in self.datasets:
                 dataset.loaders.close()
         return _mixed(self._first)
-
-    @property
-    def expected_tokens(self) -> int:
-        """Judged by the round in hand. It is less than the budget if the data is."""
-        return round(count_tokens(self._round.batches) / (self._ends_at - self.state.begun_at))
 
     def account(self) -> dict[str, Any]:
         """The fields that a report gives its data."""

@@ -1,8 +1,12 @@
 """A source of running text. Its rows are passages, which are packed end to end into windows."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import torch
@@ -22,6 +26,7 @@ from ffn_surgery.data.dataset import (
 from ffn_surgery.data.documents import benchmark, documents, passages, pieces
 from ffn_surgery.data.encoder import Encoder
 from ffn_surgery.data.files import Row
+from ffn_surgery.data.generated import sample_tokens
 from ffn_surgery.data.history import History, UsedRows, cell_digest, telling_lines
 from ffn_surgery.data.left_out import HELD_OUT_EARLIER, LeftOut
 from ffn_surgery.data.sampler import CHARACTERS_PER_TOKEN, Candidate, Drawn
@@ -45,11 +50,15 @@ class TextDataset(Dataset):
         extra = surplus * (first == config.tokens) + config.reserved_tokens
         self._sample(self._candidates(), config.tokens + extra)
         self._other = self.history.of_other_data(self.fingerprint or "")
-        if not (rows := self._take(self._from(0), first + extra, self.left_out)):
+        once = takewhile(lambda row: not row.drawn.epoch, self._from(0))
+        if not (rows := self._take(once, first + extra, self.left_out)):
             raise no_text(self.options.data or "")
-        if count_tokens(examples_of(rows)) < first + extra:
-            once = examples_of(row for row in rows if not row.drawn.epoch)
-            wanted = min(wanted, int(count_tokens(once) * LARGEST_HELD_OUT_SHARE))
+        read = count_tokens(examples_of(rows))
+        self._is_in_hand = read < first + extra and config.passes > 1
+        if read < first + extra:
+            wanted = min(wanted, int(read * LARGEST_HELD_OUT_SHARE))
+        # Of all the data, judged by the passages so far. One on the hub may go on and on.
+        self._size = read * self._first.end / len(rows) if self._first.is_last else math.inf
 
         held, spare, further = self._hold_out(wanted)
         self._held = {row.drawn.identity: _text(row) for row in (*held, *spare, *further)}
@@ -75,16 +84,45 @@ class TextDataset(Dataset):
 
     def first_round(self, model: Any, writers: World) -> Round:
         self.task.check(model, ())
-        train = self._batches(self._train, 0, self.config.calibrates)
+        ids = self._filled(self._train, 0, model, writers)
+        train = self._batches(ids, 0, self.config.calibrates)
         return Round(train, self.left_out, self._end, self._used, self._held_out_batches())
 
     def later_round(self, number: int, start: int, model: Any, writers: World) -> Round:
-        tokens, left_out = self.config.tokens_in(number), LeftOut()
-        rows = self._take(
-            self._from(start), tokens, left_out, lambda r: self._trainable(r, left_out)
-        )
+        left_out, rows = LeftOut(), []
+        if not self._is_in_hand:
+            screen = partial(self._trainable, left_out=left_out)
+            rows = self._take(self._from(start), self._from_the_data(number), left_out, screen)
+        ids = self._filled(self._train if self._is_in_hand else _ids(rows), number, model, writers)
         used = UsedRows(digests_of(examples_of(rows)))
-        return Round(self._batches(_ids(rows), number), left_out, self._end, used)
+        return Round(self._batches(ids, number), left_out, self._end, used)
+
+    def _from_the_data(self, number: int) -> int:
+        """How many of a round's tokens. What the original writes has no labels to train on."""
+        config, tokens = self.config, self.config.tokens_in(number)
+        if config.labelled or config.passes == 1:
+            return tokens
+        return math.ceil(tokens * min(1.0, RECIPE.most_text_passes * self._size / config.tokens))
+
+    def _filled(self, ids: Tensor, number: int, model: Any, writers: World) -> Tensor:
+        """Up to the round's size: each further pass is cut into other windows, and the original
+        writes what would take too many passes.
+        """
+        if self.config.passes == 1:
+            return ids
+        wanted, tokens = self._from_the_data(number), self.config.tokens_in(number)
+        rng = Random(f"{self.config.purpose} {self.options.seed} {number}")
+        if len(ids) < wanted or (number and self._is_in_hand):
+            starts = [rng.randrange(len(ids)) for _ in range(math.ceil(wanted / len(ids)))]
+            ids = torch.cat([ids.roll(start) for start in starts])[:wanted]
+        if wanted == tokens:
+            return ids
+        written = self._written(model, tokens - wanted, f" round {number}", writers)
+        return torch.cat([ids[:wanted], written])
+
+    def _written(self, model: Any, tokens: int, salt: str, world: World) -> Tensor:
+        salt = f"{self.config.purpose} {self.options.seed}{salt}"
+        return sample_tokens(model, self.task, tokens, salt, world)
 
     def _candidates(self) -> Iterator[Candidate]:
         for document in documents(self.options, self.task.tokenizer, self.left_out):
@@ -109,7 +147,7 @@ class TextDataset(Dataset):
         # Lines that recur in the same data are not cut out of the passages that share them.
         is_new = self.history.trainable_part(_text(row))
         part = self._part(row, self._other.trainable_part) if is_new else None
-        left_out.rows[HELD_OUT_EARLIER] += part is not row
+        left_out.rows[HELD_OUT_EARLIER] += part is not row and not row.drawn.epoch
         return part
 
     def _batches(self, ids: Tensor, number: int, varied: bool = False) -> list[Batch]:
@@ -120,6 +158,27 @@ class TextDataset(Dataset):
 
     def _held_out_batches(self) -> list[Batch]:
         return window_batches(windows(self._measured, len(self._measured), *self._shape))
+
+
+class GeneratedText(TextDataset):
+    def read(self) -> None:
+        self.name = "text sampled from the original"
+
+    def first_round(self, model: Any, writers: World) -> Round:
+        self.task.check(model, ())
+        config, tokens = self.config, self.config.tokens_in(0)
+        ids = config.cache.load_or_compute(
+            "sampling text",
+            lambda: {"ids": self._written(model, tokens + config.held_out_tokens, "", writers)},
+        )["ids"]
+        self._measured = ids[tokens:]
+        return Round(
+            self._batches(ids[:tokens], 0), self.left_out, held_out=self._held_out_batches()
+        )
+
+    def later_round(self, number: int, start: int, model: Any, writers: World) -> Round:
+        ids = self._written(model, self.config.tokens_in(number), f" round {number}", writers)
+        return Round(self._batches(ids, number), LeftOut())
 
 
 class BenchmarkText(TextDataset):

@@ -52,13 +52,19 @@ class CurvePoint(Record):
 
 
 class Training(Record):
-    """How a recovery ran. The layout is that of its last start."""
+    """How a recovery ran. The layout is that of its last start.
+
+    The defaults are those of a run that began before 0.9.0. `learning_rate` is a typical matrix's.
+    """
 
     layout: Literal["one process", "DDP", "FSDP2"]
     precision: Literal["float32", "bfloat16"]
     steps: int = 0
     batches_per_step: int
     learning_rate: float
+    optimizer: Literal["Adam", "SOAP"] = "Adam"
+    trial_steps: int = 0
+    gradient_limit: float = 1.0
 
 
 class SideBySide(Record):

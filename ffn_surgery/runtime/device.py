@@ -47,12 +47,15 @@ def fast_products(device: torch.device) -> AbstractContextManager[Any]:
     return _ThroughOneDNN() if device.type == "cpu" and amd_with_avx512 else nullcontext()
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and _cpu_has("avx512_bf16", "amx_bf16")
+
+
 def rough_products(device: torch.device) -> AbstractContextManager[Any]:
     """For gradient steps, whose own noise is far greater than bf16's."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and _cpu_has("avx512_bf16", "amx_bf16")
+    native = has_bfloat16(device)
     return torch.autocast(device.type, torch.bfloat16) if native else fast_products(device)
 
 

@@ -18,6 +18,8 @@ from ffn_surgery.errors import SurgeryError
 _INCIDENTAL = {
     *("out", "trust_remote_code", "device", "memory", "converted", "evaluation"),
     *("activation_checkpointing", "compile", "checkpoint_minutes", "keep_checkpoints", "tracker"),
+    # Its noise is far below a gradient's, and the next machine may lack bf16.
+    "mlp_precision",
 }
 # These change the report alone.
 SHOWN = {"sample", "base_model"}

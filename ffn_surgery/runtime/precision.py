@@ -24,10 +24,6 @@ class Dtypes:
         if dtype != self.usual:
             self.others[weight] = dtype
 
-    @property
-    def are_exact(self) -> bool:
-        return self.usual == torch.float32 and not self.others
-
 
 @torch.no_grad()
 def round_to(module: nn.Module, dtypes: Dtypes) -> None:

@@ -54,7 +54,7 @@ def output_effects(
     ):
         sums = torch.tensor(on.world.map(distances, on.batches)).sum(0)
     means = sums / sum(batch.predictions for batch in on.batches)
-    effects = {}
+    effects: dict[Site, float] = {}
     for sites, effect in zip(layers.values(), means.tolist(), strict=True):
         errors = [fits[site].refined_error + 1e-30 for site in sites]
         effects |= {s: effect * e / sum(errors) for s, e in zip(sites, errors, strict=True)}

@@ -16,7 +16,7 @@ from ffn_surgery.data.files import Row
 from ffn_surgery.data.labels import LabelColumn, Reading, read_classes
 from ffn_surgery.data.sampler import CHARACTERS_PER_TOKEN
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.tasks import inputs
+from ffn_surgery.tasks import augment, inputs
 from ffn_surgery.tasks.inputs import data_needed, find_layout, media_kinds
 from ffn_surgery.tasks.samples import Sample, row_samples, unnamed
 from ffn_surgery.tasks.task import Subject, Task
@@ -69,6 +69,30 @@ class RowTask(Task):
             self.prefix() + (text[-kept:] if side == "left" else text[:kept]) for text in texts
         ]
         return self.tokenizer(texts, truncation=True, max_length=self.length).input_ids
+
+    def augmented(
+        self, batch: dict[str, Any], layout: Layout, generator: torch.Generator
+    ) -> dict[str, Any]:
+        """Arrays that the user gave are left alone, since their meaning is not known."""
+        new = dict(batch)
+        if layout.texts and not layout.media:
+            new["input_ids"] = augment.reworded(batch["input_ids"], self._words, generator)
+        if "image" in layout.media and getattr(batch.get("pixel_values"), "ndim", 0) == 4:
+            # A model that writes may have to read.
+            mirrors = not self.predicts_tokens
+            new["pixel_values"] = augment.reframed(batch["pixel_values"], mirrors, generator)
+        if "audio" in layout.media:
+            name = "input_values" if "input_values" in batch else "input_features"
+            is_wave = batch[name].ndim == 2 and not self.predicts_tokens
+            new[name] = (augment.replayed if is_wave else augment.noised)(batch[name], generator)
+        return new
+
+    @cached_property
+    def _words(self) -> torch.Tensor:
+        tokenizer = self.tokenizer
+        special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
+        size = min(len(tokenizer), self._vocabulary_size or len(tokenizer))
+        return torch.tensor([word for word in range(size) if word not in special])
 
     def typical_tokens(self) -> int:
         return inputs.example_of(self.subject.probe, self.subject.probe.inputs).tokens

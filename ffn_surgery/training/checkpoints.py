@@ -17,9 +17,9 @@ from ffn_surgery.report.schema import Metrics, Stage
 from ffn_surgery.runtime.distributed import World
 from ffn_surgery.runtime.ownership import json_with, remove_ours, require_ours, tensors_named
 from ffn_surgery.surgery.site import Record
-from ffn_surgery.training.shards import read_parts, sync, write_part
+from ffn_surgery.training.shards import Owned, read_parts, sync, write_part
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STATE, _UNFINISHED, _DISCARDED = "state.json", "unfinished", "discarded"
 _DAMAGED = "Delete that folder, and the checkpoint before it will be used."
 _IS_STATE, _IS_PART = json_with("run_id", "recipe"), tensors_named(r"part-\d{5}\.safetensors")
@@ -55,6 +55,11 @@ class State(Record):
     logged: int = 0
     rows_checksum: int | None = None
     parts: tuple[str, ...] = ()
+
+    @property
+    def is_of_first_recipe(self) -> bool:
+        """A run that began before 0.9.0 keeps Adam, its frozen embeddings and its single pass."""
+        return bool(self.stage.training and self.stage.training.optimizer == "Adam")
 
     def but(self, stage: dict[str, Any] | None = None, **changes: Any) -> "State":
         return self.model_copy(update=changes | {"stage": self.stage.model_copy(update=stage)})
@@ -97,7 +102,7 @@ class Checkpoint:
         """Its run's OUT.work, unless it has been moved."""
         return self.folder.absolute().parent.parent
 
-    def read_into(self, tensors: Mapping[str, Tensor]) -> None:
+    def read_into(self, tensors: Mapping[str, Tensor | Owned]) -> None:
         fault, cure = "is damaged", _DAMAGED
         if (release := self.state.stage.versions["transformers"]) != transformers.__version__:
             fault = "does not fit the model, whose weights transformers may have renamed"
@@ -137,7 +142,7 @@ class Checkpoints:
     def stored_bytes(self) -> int:
         return sum(path.stat().st_size for path in filter(_is_our_file, self.folder.glob("*/*")))
 
-    def save(self, state: State, tensors: Mapping[str, Tensor]) -> None:
+    def save(self, state: State, tensors: Mapping[str, Tensor | Owned]) -> None:
         """A step that is saved already is left as it is."""
         world, staging = self.world, self.folder / _UNFINISHED
         if world.on_main(self.path(state.step).is_dir):

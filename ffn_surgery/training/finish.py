@@ -41,7 +41,8 @@ def on_cpu(
                     f"The weights of {loader.source.name} are not those that the run began with.",
                     GIVE_BASE,
                 )
-            checkpoint.read_into({f"weights/{k}": w for k, w in trained_weights(model).items()})
+            trained = trained_weights(model, not checkpoint.state.is_of_first_recipe)
+            checkpoint.read_into({f"weights/{name}": each for name, each in trained.items()})
         yield model, offload
 
 

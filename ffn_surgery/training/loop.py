@@ -74,7 +74,7 @@ class Loop:
         is_due = time.monotonic() - self._saved_at >= 60 * self.options.checkpoint_minutes
         votes = torch.tensor([float(mine), self.asked_to_stop(), is_due])
         loss, stops, saves = trainer.world.all_reduce(votes).tolist()
-        norm = clip_gradients(trainer.weights.values(), trainer.world)
+        norm = clip_gradients(trainer.weights.values(), self.training.gradient_limit, trainer.world)
         self._require_finite(loss + norm)
         seconds = time.monotonic() - started
         # Only now are the weights known to be good, so they are saved before they are changed.
@@ -87,9 +87,7 @@ class Loop:
 
         started, width = time.monotonic(), step.done - state.done
         rate = self.training.learning_rate * rate_factor(state.done / width, 1 / width)
-        for group in trainer.optimizer.param_groups:
-            group.update(lr=rate, step=state.step)
-        trainer.optimizer.step()
+        trainer.optimizer.step(rate, state.step + 1, self.training.trial_steps)
         trainer.optimizer.zero_grad()
         seconds, tokens = seconds + time.monotonic() - started, count_tokens(step.batches)
         self._tokens, self._seconds = self._tokens + tokens, self._seconds + seconds

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from ffn_surgery.config import RecoverOptions
 from ffn_surgery.data.batch import Batch, count_tokens
 from ffn_surgery.evaluation.compare import LABEL_LOSS
 from ffn_surgery.evaluation.head import Head, Logits
+from ffn_surgery.recipe import RECIPE
 from ffn_surgery.report.schema import Metrics
 from ffn_surgery.runtime.forward import tensors_in
 from ffn_surgery.tasks.task import Task
@@ -27,8 +29,10 @@ class Weights(NamedTuple):
     hidden: float
 
     @classmethod
-    def of(cls, options: RecoverOptions) -> "Weights":
-        return cls(1 - options.label_weight, options.label_weight, options.hidden_weight)
+    def of(cls, options: RecoverOptions, matches_layers: bool) -> "Weights":
+        distance = 1 - options.label_weight
+        hidden = options.hidden_weight + matches_layers * distance * RECIPE.layer_weight
+        return cls(distance, options.label_weight, hidden)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,11 @@ class Objective:
         on_labels = self.weights.labels and self.weights.labels * metrics[LABEL_LOSS]
         return self.weights.distance * metrics[self.task.loss.name] + on_labels
 
+    def reducible_share(self, metrics: Metrics) -> float:
+        """How much of that loss training could hope to remove."""
+        doubt = (1 - RECIPE.reducible_label_share) * self.weights.labels * metrics[LABEL_LOSS]
+        return 1 - doubt / self.held_out(metrics) if doubt else 1.0
+
     def per_unit(self, step: Sequence[Batch]) -> Weights:
         """The weights of one prediction, label and token, so that each term is the step's mean."""
         counts = (
@@ -58,7 +67,7 @@ class Objective:
 
     def loss(self, model: Any, batch: Batch, unit: Weights) -> Tensor:
         """This batch's part of its step's loss."""
-        matches = bool(self.weights.hidden)
+        matches, batch = bool(self.weights.hidden), replace(batch, load=cache(batch.load))
         with _outputs_of(self.teacher.layers if matches else ()) as wanted_outputs:
             wanted = None
             if self.weights.distance or matches:

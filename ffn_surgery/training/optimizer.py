@@ -1,68 +1,122 @@
-"""Adam on each process's own rows, and the defaults that follow from the model and the budget."""
+"""SOAP over a model's weights, in any layout, with a step for each that suits its size."""
 
-import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from statistics import median
 
 import torch
-from torch import nn
-from torch.optim.adam import adam
+from torch import Tensor, nn
 
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.distributed import World
-from ffn_surgery.training.shards import local, squared_sizes
+from ffn_surgery.runtime.precision import Dtypes
+from ffn_surgery.training.owners import Owners
+from ffn_surgery.training.shards import Owned, local, norms
+from ffn_surgery.training.soap import RowScaled, Soap, rotated_sides
 
 
-def default_rate(weights: Mapping[str, nn.Parameter], tokens: int, world: World) -> float:
-    """Adam's steps ignore the weights' scale, which differs severalfold between model families."""
-    matrices = [weight for weight in weights.values() if weight.ndim > 1]
-    squares = squared_sizes(matrices, world).cpu() / torch.tensor([w.numel() for w in matrices])
-    relative = RECIPE.relative_rate * math.sqrt(min(1.0, tokens / RECIPE.tokens_for_full_rate))
-    # Rounded, so that the order of a sum does not show in it.
-    return float(f"{relative * squares.median().sqrt():.3g}")
-
-
-def default_accumulation(tokens: int, batch_tokens: int, processes: int) -> int:
-    """A longer run takes larger steps, and more of them."""
-    return max(1, round(RECIPE.step_tokens * math.sqrt(tokens) / (batch_tokens * processes)))
-
-
-def clip_gradients(weights: Iterable[nn.Parameter], world: World) -> float:
+def clip_gradients(weights: Iterable[nn.Parameter], limit: float, world: World) -> float:
     """Their norm before clipping. A weight that a step did not use gets zeros, in every layout."""
     gradients = []
     for weight in weights:
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         gradients.append(weight.grad)
-    norm = float(squared_sizes(gradients, world).sum().sqrt())
-    if norm > RECIPE.gradient_norm:
-        own = [local(each) for each in gradients if local(each).numel()]
-        torch._foreach_mul_(own, RECIPE.gradient_norm / norm)
+    norm = float(norms(gradients, 2, world).norm())
+    if norm > limit:
+        torch._foreach_mul_([local(g) for g in gradients if local(g).numel()], limit / norm)
     return norm
 
 
-class ShardedAdam(torch.optim.Optimizer):
-    """Its state exists from the start, so that a checkpoint can be read into it."""
+def typical_sizes(weights: Mapping[str, nn.Parameter], world: World) -> dict[str, float]:
+    """The mean size of each weight's entries, rounded so that the order of a sum does not show."""
+    sums = zip(weights.items(), norms([*weights.values()], 1, world).tolist(), strict=True)
+    sizes = {name: float(f"{total / weight.numel():.3g}") for (name, weight), total in sums}
+    for name in sizes:
+        block = name.removesuffix("up_proj.weight")
+        gate, constant = (sizes.get(block + each) for each in ("gate_proj.weight", "up_proj.bias"))
+        if gate and constant:
+            # Up starts as a constant, and should come to vary as the gate does.
+            sizes[name] = max(sizes[name], gate * constant)
+    return sizes
 
-    def __init__(self, weights: Iterable[nn.Parameter], lr: float = 0.0) -> None:
-        super().__init__(weights, {"lr": lr, "step": 0})
-        for weight in self.param_groups[0]["params"]:
-            self.state[weight] = {name: torch.zeros_like(weight) for name in ("means", "squares")}
 
-    def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        own = [weight for weight in group["params"] if local(weight).numel()]
-        rows = [[*map(local, (w, w.grad, *self.state[w].values()))] for w in own]
-        weights, gradients, means, squares = map(list, zip(*rows, strict=True))
-        counts = list(weights[0].new_full([len(weights)], group["step"]))
-        adam(
-            *(weights, gradients, means, squares, [], counts),
-            fused=True,
-            amsgrad=False,
-            beta1=RECIPE.betas[0],
-            beta2=RECIPE.betas[1],
-            lr=group["lr"],
-            weight_decay=0.0,
-            eps=1e-8,
-            maximize=False,
-        )
-        group["step"] += 1
+class Optimizer:
+    """A rate is that of a matrix of the `usual_size`. If `plain`, it is Adam with one rate for all.
+
+    Weights always hold values that `dtypes` can store, so training makes up for the rounding.
+    What a step could not add to one is carried over to the next.
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[str, nn.Parameter],
+        table: Tensor | None,
+        dtypes: Dtypes,
+        world: World,
+        plain: bool = False,
+    ) -> None:
+        self._weights, self._dtypes, self._world = weights, dtypes, world
+        self._owners, sizes = Owners(weights, world), typical_sizes(weights, world)
+        self.usual_size = median(sizes[name] for name, w in weights.items() if w.ndim > 1)
+        self._scales = {name: 1.0 if plain else sizes[name] / self.usual_size for name in weights}
+        self._rules: dict[str, Soap] = {}
+        for name in self._owners.mine:
+            shape, device = weights[name].shape, weights[name].device
+            if weights[name] is table:
+                self._rules[name] = RowScaled(shape[0], device)
+            else:
+                self._rules[name] = Soap(shape, [] if plain else rotated_sides(shape), device)
+        rounded = (name for name, weight in weights.items() if dtypes.of(weight) != torch.float32)
+        self._carried = {name: torch.zeros_like(weights[name]) for name in rounded}
+
+    @property
+    def tensors(self) -> dict[str, Tensor | Owned]:
+        """What a checkpoint must hold of it, in this process."""
+        return {f"carried/{name}": each for name, each in self._carried.items()} | {
+            f"{kind}/{name}": Owned(tensor)
+            for name, rule in self._rules.items()
+            for kind, tensor in rule.state.items()
+        }
+
+    def zero_grad(self) -> None:
+        for weight in self._weights.values():
+            weight.grad = None
+
+    @torch.no_grad()
+    def observe(self, work: Callable[[Soap, Tensor], object]) -> None:
+        """Show each rule its gradient, and take no step."""
+        for name, gradient in self._owners.gradients():
+            work(self._rules[name], gradient)
+
+    def refresh(self) -> None:
+        for rule in self._rules.values():
+            rule.refresh()
+
+    def noise(self) -> float:
+        """As a rule's, for all the weights together."""
+        mine = [self._scales[name] * rule.noise() for name, rule in self._rules.items()]
+        return float(self._world.all_reduce(torch.tensor(float(sum(mine)))))
+
+    @torch.no_grad()
+    def step(self, rate: float, number: int, earlier: int) -> None:
+        def update(name: str, gradient: Tensor) -> Tensor:
+            return self._rules[name].update(gradient, number, earlier)
+
+        for name, rows in self._owners.updates(update):
+            if name in self._carried:
+                local(self._carried[name]).add_(rows, alpha=-rate * self._scales[name])
+            else:
+                local(self._weights[name]).add_(rows, alpha=-rate * self._scales[name])
+        self._round()
+
+    def _round(self) -> None:
+        for name, carried in self._carried.items():
+            weight, exact = local(self._weights[name]), local(carried)
+            exact.add_(weight)
+            exact.sub_(weight.copy_(exact.to(self._dtypes.of(self._weights[name]))))
+
+    def migrate(self, steps: int) -> None:
+        """Checkpoint 1 holds Adam's moments with their bias, and weights that are not rounded."""
+        for rule in self._rules.values() if steps else ():
+            for kind, memory in zip(("means", "squares"), RECIPE.betas, strict=True):
+                rule.state[kind] /= 1 - memory**steps
+        self._round()

@@ -1,5 +1,6 @@
 """Set a recovery up, afresh or from a checkpoint, try what could fail late, and run it."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -24,14 +25,15 @@ from ffn_surgery.runtime.progress import log
 from ffn_surgery.surgery.plan import least_tokens
 from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.tasks.task import Task
-from ffn_surgery.training.checkpoints import Checkpoint, Checkpoints, Start, State
+from ffn_surgery.training.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints, Start, State
 from ffn_surgery.training.launch import Cluster
 from ffn_surgery.training.loop import Loop
 from ffn_surgery.training.metrics import metrics_logger
-from ffn_surgery.training.optimizer import default_accumulation, default_rate
-from ffn_surgery.training.replica import Replica
+from ffn_surgery.training.replica import Replica, trained_weights
+from ffn_surgery.training.shards import part_bytes
 from ffn_surgery.training.stopping import watching_for_stop
 from ffn_surgery.training.trainer import Trainer
+from ffn_surgery.training.trial import planned
 
 
 @dataclass(frozen=True)
@@ -65,16 +67,17 @@ class Recovery:
         cluster, world, work = self.cluster, self.cluster.world, self.output.work
         trainer, first = self._load(stream, resumed.state if resumed else None)
         state = resumed.state if resumed else self._first_state(trainer, first, stream)
-        training = self._training(trainer, stream, state)
         self._try_out(trainer, first)
-        if resumed:
-            world.all_gather(lambda: resumed.read_into(trainer.tensors))
-            log(f"Resuming after step {state.step:,}")
+        training = (
+            self._resume(trainer, resumed) if resumed else planned(trainer, first, self.options)
+        )
         log(
             f"{cluster.layout}, world size {world.size}, {cluster.precision}, "
             f"{training.batches_per_step} batches a step, rate {training.learning_rate:.1e}"
         )
-        state = state.but({"processes": world.size}, start=self._start(trainer))
+        state = state.but(
+            {"processes": world.size}, start=self._start(trainer), format_version=FORMAT_VERSION
+        )
         offset = state.stage.seconds - self.started
         records = RowRecords(work if world.is_main else None)
         records.copy_from(self.converted.row_records, self.converted.report)
@@ -83,6 +86,18 @@ class Recovery:
             parts = trainer, stream, first.held_out, training, state, self.checkpoints, self.options
             return Loop(*parts, note, note_rows, stop, lambda: offset + time.monotonic()).run()
 
+    def _resume(self, trainer: Trainer, resumed: Checkpoint) -> Training:
+        """A run keeps the steps and the rate that it began with."""
+        state, tensors = resumed.state, trainer.tensors
+        if is_old := state.format_version == 1:
+            tensors = {name: t for name, t in tensors.items() if not name.startswith("carried/")}
+        self.cluster.world.all_gather(lambda: resumed.read_into(tensors))
+        if is_old:
+            trainer.optimizer.migrate(state.step)
+        log(f"Resuming after step {state.step:,}")
+        assert state.stage.training
+        return state.stage.training.model_copy(update={"layout": self.cluster.layout})
+
     def _data(self, resumed: Checkpoint | None) -> StreamConfig:
         report, world, size = self.converted.report, self.cluster.world, round_tokens(self.task)
         return StreamConfig.of(
@@ -90,6 +105,7 @@ class Recovery:
             f"recover {len(report.stages)}",
             min(least_tokens(report.plan), size // 2),
             round_tokens=size,
+            passes=1 if resumed and resumed.state.is_of_first_recipe else math.inf,
             labelled=bool(self.options.label_weight),
             history=world.on_main(lambda: self._history(resumed)),
             world=world,
@@ -99,9 +115,12 @@ class Recovery:
 
     def _load(self, stream: Stream, then: State | None) -> tuple[Trainer, Round]:
         cluster, work = self.cluster, self.output.work
-        teacher = Replica.load(self.original, cluster, work, trains=False)
+        teacher = Replica.load(self.original, cluster, work)
         self.converted.require_original(self.original, teacher.sha256)
-        student = Replica.load(self.student, cluster, work, trains=True)
+        plain = bool(then and then.is_of_first_recipe)
+        student = Replica.load(
+            self.student, cluster, work, partial(trained_weights, words=not plain)
+        )
         if then:
             require_same(
                 f"{work} holds a run that began from other weights, in {then.start.converted}",
@@ -123,7 +142,8 @@ class Recovery:
                 {"checksum": first.rows.checksum},
             )
         dtypes = self.student.dtypes(student.model)
-        return Trainer(student, teacher, self.task, first, dtypes, self.options, cluster), first
+        how = dtypes, self.options, cluster, self.converted.report.plan, plain
+        return Trainer(student, teacher, self.task, first, *how), first
 
     def _identity(self) -> dict[str, Any]:
         return identity(self.options) | {"precision": self.cluster.precision}
@@ -179,25 +199,9 @@ class Recovery:
             best={},
         )
 
-    def _training(self, trainer: Trainer, stream: Stream, state: State) -> Training:
-        """A run keeps the steps and the rate that it began with."""
-        options, cluster, world = self.options, self.cluster, self.cluster.world
-        if begun := state.stage.training:
-            return begun.model_copy(update={"layout": cluster.layout})
-        tokens, weights = stream.expected_tokens, trainer.weights
-        accumulation = options.accumulation or default_accumulation(
-            tokens, options.batch_tokens, world.size
-        )
-        return Training(
-            layout=cluster.layout,
-            precision=cluster.precision,
-            batches_per_step=accumulation * world.size,
-            learning_rate=options.learning_rate or default_rate(weights, tokens, world),
-        )
-
     def _try_out(self, trainer: Trainer, first: Round) -> None:
         """The disk's room, and the longest batch. The first checkpoint then tries a save."""
-        size = sum(4 * tensor.numel() for tensor in trainer.tensors.values())
+        size = sum(trainer.world.all_gather(lambda: part_bytes(trainer.tensors, trainer.world)))
         # The latest, the best, and one being written or the export.
         needed = (self.options.keep_checkpoints + 2) * size
         trainer.world.on_main(

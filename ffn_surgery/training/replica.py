@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -40,14 +40,25 @@ def _has_rows(weight: Tensor) -> bool:
     return bool(weight.ndim and weight.numel())
 
 
-def trained_weights(model: PreTrainedModel) -> dict[str, nn.Parameter]:
-    """All but the embeddings and the output head, whose rare rows a short run would only harm, and
-    single numbers and empty weights, which cannot be sharded.
+def word_table(model: PreTrainedModel) -> Tensor | None:
+    with suppress(NotImplementedError, AttributeError):
+        if isinstance(table := model.get_input_embeddings(), nn.Embedding):
+            return table.weight
+    return None
+
+
+def trained_weights(model: PreTrainedModel, words: bool) -> dict[str, nn.Parameter]:
+    """All but the output head, which gains nothing; tables other than the `words`, some of which
+    are constants; and single numbers and empty weights, which cannot be sharded.
     """
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
     head = model.get_output_embeddings()
     kept = {weight for module in filter(None, [*tables, head]) for weight in module.parameters()}
+    kept -= {word_table(model)} if words else set()
     return {name: w for name, w in model.named_parameters() if _has_rows(w) and w not in kept}
+
+
+type Chooser = Callable[[PreTrainedModel], dict[str, nn.Parameter]]
 
 
 @dataclass
@@ -62,18 +73,21 @@ class Replica:
     _trains: bool
 
     @classmethod
-    def load(cls, loader: Loader, cluster: Cluster, folder: Path, trains: bool) -> "Replica":
+    def load(
+        cls, loader: Loader, cluster: Cluster, folder: Path, trains: Chooser | None = None
+    ) -> "Replica":
+        """`trains` picks the weights that get gradients."""
         if cluster.sharded:
             return cls._load_sharded(loader, cluster, folder, trains)
         model = loader.model(torch.device("cpu"))
         sha256, root = weights_sha256(model), _Root(model.to(cluster.device))
-        for weight in trained_weights(model).values() if trains else ():
+        for weight in trains(model).values() if trains else ():
             weight.requires_grad_(True)
-        return cls(model, layers_of(model), sha256, root, cluster, trains)
+        return cls(model, layers_of(model), sha256, root, cluster, bool(trains))
 
     @classmethod
     def _load_sharded(
-        cls, loader: Loader, cluster: Cluster, folder: Path, trains: bool
+        cls, loader: Loader, cluster: Cluster, folder: Path, trains: Chooser | None
     ) -> "Replica":
         """A layer is read, and all but this process's rows are let go, before the next is read."""
         world, digests = cluster.world, list[bytes]()
@@ -82,7 +96,7 @@ class Replica:
         )
         mesh = init_device_mesh(cluster.device.type, (world.size,))
         with loader.in_parts(folder) as (model, read):
-            for weight in trained_weights(model).values() if trains else ():
+            for weight in trains(model).values() if trains else ():
                 weight.requires_grad_(True)
             layers, root = layers_of(model), _Root(model)
             for part in (*layers, root):
@@ -92,7 +106,7 @@ class Replica:
                     weight.data = weight.data.to(cluster.device)
                 fully_shard(part, mesh=mesh, mp_policy=policy, ignored_params=whole)
         sha256 = joint_sha256(each for share in world.all_gather(lambda: digests) for each in share)
-        return cls(model, layers, sha256, root, cluster, trains)
+        return cls(model, layers, sha256, root, cluster, bool(trains))
 
     @cached_property
     def _parallel(self) -> Any:

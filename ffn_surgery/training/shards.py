@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -14,18 +15,24 @@ from torch.distributed.tensor import DTensor
 from ffn_surgery.runtime.distributed import World
 
 
-def local(tensor: Tensor) -> Tensor:
+class Owned(NamedTuple):
+    """A whole tensor that only this process has."""
+
+    tensor: Tensor
+
+
+def local(tensor: Any) -> Tensor:
     """This process's rows, as a view."""
-    tensor = tensor.detach()
+    tensor = (tensor.tensor if isinstance(tensor, Owned) else tensor).detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def squared_sizes(tensors: Sequence[Tensor], world: World) -> Tensor:
-    """The sum of each whole tensor's squares. All of the tensors are sharded, or none is."""
+def norms(tensors: Sequence[Tensor], order: int, world: World) -> Tensor:
+    """Of each whole tensor. All of the tensors are sharded, or none is."""
     # Some of torch's kernels take no empty tensor, which a process's share can be.
     shares = [local(each) if local(each).numel() else local(each).new_zeros(1) for each in tensors]
-    squares = torch.stack(torch._foreach_norm(shares)).square()
-    return world.all_reduce(squares) if isinstance(tensors[0], DTensor) else squares
+    sums = torch.stack(torch._foreach_norm(shares, order)).double() ** order
+    return (world.all_reduce(sums) if isinstance(tensors[0], DTensor) else sums) ** (1 / order)
 
 
 def sync(path: Path) -> None:
@@ -38,26 +45,35 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_part(tensors: Mapping[str, Tensor], path: Path, world: World) -> bool:
-    """Whether there was anything to write. The first process writes what is not sharded."""
-    mine = {
-        name: local(tensor).contiguous()
+def _part(tensors: Mapping[str, Tensor | Owned], world: World) -> dict[str, Tensor]:
+    """The first process writes what all of them have."""
+    return {
+        name: local(tensor)
         for name, tensor in tensors.items()
-        if world.is_main or isinstance(tensor, DTensor)
+        if world.is_main or isinstance(tensor, DTensor | Owned)
     }
-    if mine:
+
+
+def part_bytes(tensors: Mapping[str, Tensor | Owned], world: World) -> int:
+    return sum(each.nbytes for each in _part(tensors, world).values())
+
+
+def write_part(tensors: Mapping[str, Tensor | Owned], path: Path, world: World) -> bool:
+    """Whether there was anything to write."""
+    if mine := {name: each.contiguous() for name, each in _part(tensors, world).items()}:
         save_file(mine, path)
         sync(path)
     return bool(mine)
 
 
 @torch.no_grad()
-def read_parts(paths: Sequence[Path], tensors: Mapping[str, Tensor]) -> None:
+def read_parts(paths: Sequence[Path], tensors: Mapping[str, Tensor | Owned]) -> None:
     """Fill each tensor with its rows. A whole tensor is the parts' rows, in the order given."""
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
         names = [set(file.keys()) for file in files]
-        for name, tensor in tensors.items():
+        for name, given in tensors.items():
+            tensor = given.tensor if isinstance(given, Owned) else given
             parts = [f.get_slice(name) for f, has in zip(files, names, strict=True) if name in has]
             shapes = [part.get_shape() for part in parts]
             whole = [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes else None

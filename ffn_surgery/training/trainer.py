@@ -1,7 +1,6 @@
 """The two models, the loss and the optimizer: what it takes to measure, and to take one step."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,17 +17,19 @@ from ffn_surgery.evaluation.head import Head
 from ffn_surgery.report.schema import Metrics
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
+from ffn_surgery.surgery.site import Plan
 from ffn_surgery.tasks.task import Task
 from ffn_surgery.training.launch import Cluster
 from ffn_surgery.training.objective import Objective, Weights, count_labels
-from ffn_surgery.training.optimizer import ShardedAdam
-from ffn_surgery.training.replica import Replica, recompute_activations, trained_weights
-from ffn_surgery.training.shards import local
+from ffn_surgery.training.optimizer import Optimizer
+from ffn_surgery.training.replica import Replica, recompute_activations, word_table
+from ffn_surgery.training.rough_mlps import RoughMLPs, wants_bfloat16
+from ffn_surgery.training.shards import Owned
 from ffn_surgery.training.vocabulary import VocabularyLoss
 
 
 class Trainer:
-    """`dtypes` are what the student will be saved in."""
+    """`dtypes` are what the student will be saved in. `plain` is as in Optimizer."""
 
     def __init__(
         self,
@@ -39,16 +40,22 @@ class Trainer:
         dtypes: Dtypes,
         options: RecoverOptions,
         cluster: Cluster,
+        plan: Plan,
+        plain: bool,
     ) -> None:
         self.student, self.teacher, self.task = student, teacher, task
-        self.dtypes, self.cluster, self.world = dtypes, cluster, cluster.world
-        self.weights = trained_weights(student.model)
-        self.optimizer: torch.optim.Optimizer = ShardedAdam(self.weights.values())
-        if options.hidden_weight and not 0 < len(student.layers) == len(teacher.layers):
+        self.cluster, self.world = cluster, cluster.world
+        self.weights = {k: w for k, w in student.model.named_parameters() if w.requires_grad}
+        how = word_table(student.model), dtypes, cluster.world, plain
+        self.optimizer = Optimizer(self.weights, *how)
+        layers_pair = 0 < len(student.layers) == len(teacher.layers)
+        if options.hidden_weight and not layers_pair:
             raise SurgeryError(
                 "This model's layers do not pair up with the original's.",
                 "Leave out --hidden-weight.",
             )
+        rough = wants_bfloat16(options.mlp_precision, plan, cluster.device) and not cluster.bfloat16
+        self._rough = RoughMLPs([student.model, teacher.model], plan.sites if rough else ())
         compiles = options.compile or cluster.compiles
         # Rows of arrays do not say which positions are predictions.
         sliced = task.predicts_tokens and first.batches[0].mask is not None
@@ -56,9 +63,9 @@ class Trainer:
             task,
             teacher,
             student.layers,
-            Weights.of(options),
+            Weights.of(options, layers_pair and not (task.even or plain)),
             self._head() if sliced else None,
-            VocabularyLoss(compiles),
+            VocabularyLoss(first.batches if sliced else (), plan.block_parameters, compiles),
         )
         self._require_labels(first)
         if compiles:
@@ -69,13 +76,9 @@ class Trainer:
                 recompute_activations(layer, cluster.device)
 
     @property
-    def tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint must hold: the weights, and the optimizer's state for each."""
-        return {
-            f"{kind}/{name}": tensor
-            for name, weight in self.weights.items()
-            for kind, tensor in {"weights": weight, **self.optimizer.state[weight]}.items()
-        }
+    def tensors(self) -> dict[str, Tensor | Owned]:
+        """All that a checkpoint must hold of this process."""
+        return {f"weights/{name}": w for name, w in self.weights.items()} | self.optimizer.tensors
 
     def _head(self) -> Head | None:
         find = partial(Head.of, inputs=self.task.subject.probe.inputs)
@@ -105,29 +108,18 @@ class Trainer:
             loss = factor * self.objective.loss(model, batch, unit)
             return loss, loss.detach() / world.size
 
-        losses = [
-            self.student.backward(partial(loss_of, *each), is_last=number == len(passes))
-            for number, each in enumerate(passes, 1)
-        ]
+        with self._rough.applied():
+            losses = [
+                self.student.backward(partial(loss_of, *each), is_last=number == len(passes))
+                for number, each in enumerate(passes, 1)
+            ]
         return torch.stack(losses).sum()
 
     def measure(self, batches: Sequence[Batch]) -> Metrics:
-        """The student as it would be saved: rounding can undo a small gain."""
         world = replace(self.world, in_step=self.cluster.sharded)
         how = self.objective.head, bool(self.objective.weights.labels)
-        with nullcontext() if self.dtypes.are_exact else self._rounded():
-            return self.student.use(
-                lambda model: self.teacher.use(
-                    lambda original: compare(self.task, model, original, batches, world, *how)
-                )
+        return self.student.use(
+            lambda model: self.teacher.use(
+                lambda original: compare(self.task, model, original, batches, world, *how)
             )
-
-    @contextmanager
-    def _rounded(self) -> Iterator[None]:
-        weights = [local(weight) for weight in self.weights.values()]
-        exact = [weight.to("cpu", copy=True) for weight in weights]
-        for weight, whole in zip(weights, self.weights.values(), strict=True):
-            weight.copy_(weight.to(self.dtypes.of(whole)))
-        yield
-        for weight, saved in zip(weights, exact, strict=True):
-            weight.copy_(saved)
+        )

@@ -1,21 +1,22 @@
 """KL and cross-entropy over a vocabulary, with no more than a slice of the logits at a time.
 
-The head is frozen, so a slice's gradient is known as soon as its loss is, and nothing of it need be
-kept for the backward pass.
+A slice's gradient is known as soon as its loss is, so no logits wait for the backward pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ffn_surgery.data.batch import NO_TARGET
+from ffn_surgery.data.batch import NO_TARGET, Batch
 from ffn_surgery.evaluation.head import Logits
 from ffn_surgery.recipe import RECIPE
 
 # A sample of the vocabulary is drawn only if it is this much smaller.
 _LEAST_SAVING = 4
+# Nor is one drawn if the head has less than this share of the blocks' parameters.
+_LEAST_HEAD_SHARE = 0.1
 
 
 def _loss_and_gradient(
@@ -42,43 +43,39 @@ def _loss_and_gradient(
         slope.addcmul_(p, -on_kl / p_total)
     if targets is not None:
         slope.scatter_add_(0, at, -on_target[None])
-    gradient = functional.linear(slope.to(new.weight.dtype).T, new.weight.T, None)
-    return (losses + on_q * q_total.log()).sum(), gradient
+    return (losses + on_q * q_total.log()).sum(), slope.to(new.weight.dtype)
 
 
 def _below_zero(logits: Tensor) -> Tensor:
     return logits.sub_(logits.amax(0))
 
 
-def _on_likely_words(
-    new: Logits, old: Logits, size: int, generator: torch.Generator
-) -> tuple[Logits, Logits]:
-    """Both sets of logits over a sample of the words, each divided by its chance of being drawn.
-
-    This is priority sampling: a sum over the sample is an unbiased estimate of the whole,
-    and a word that is likely in any row is sure to be in it.
-    """
-    p = _below_zero(old.columns()).exp_()
-    scales = p.sum(0).square().reciprocal()
-    importance = (p.square_() @ scales).float().sqrt()
-    importance += RECIPE.even_words_share * importance.mean()
-    noise = 1 - torch.rand(len(importance), generator=generator)
-    priorities, words = (importance / noise.to(importance.device)).topk(size + 1)
-    words = words[:-1]
-    boost = -(importance[words] / priorities[-1]).clamp(max=1).log()
-
-    def narrowed(logits: Logits) -> Logits:
-        bias = boost if logits.bias is None else boost + logits.bias[words]
-        return Logits(logits.states, logits.weight[words], bias)
-
-    return narrowed(new), narrowed(old)
+def chances_of(counts: Tensor, size: int) -> Tensor:
+    """Each word's chance to be in a sample of `size`. The commonest are sure to be."""
+    chances = counts.double() + RECIPE.even_words_share * counts.double().mean().clamp(min=1e-9)
+    for _ in range(30):
+        chances = (chances * size / chances.sum()).clamp(max=1)
+    return chances.float()
 
 
 class VocabularyLoss:
-    def __init__(self, compiled: bool = False) -> None:
+    """`batches` say which words are common."""
+
+    def __init__(
+        self,
+        batches: Sequence[Batch] = (),
+        block_parameters: int = 0,
+        compiled: bool = False,
+    ) -> None:
         self._slice: Callable[..., tuple[Tensor, Tensor]] = (
             torch.compile(_loss_and_gradient) if compiled else _loss_and_gradient
         )
+        seen = torch.cat([torch.zeros(0).long(), *(batch.wanted_tokens for batch in batches)])
+        self._seen = seen[seen != NO_TARGET]
+        # An encoder's tokens are many more than its decoder's predictions.
+        tokens_each = sum(batch.tokens for batch in batches) / max(1, len(seen))
+        self._least_head = _LEAST_HEAD_SHARE * block_parameters * tokens_each
+        self._chances: Tensor | None = None
 
     def __call__(
         self,
@@ -93,20 +90,50 @@ class VocabularyLoss:
 
         The KL alone is taken on a sample of a large vocabulary, which follows from `seed`.
         """
+        if old and not on_labels and self._repays_a_sample(new.weight):
+            new, old = self._on_a_sample((new, old), targets, seed)
         device = new.states.device
         weights, targets = torch.tensor([on_kl, on_labels], device=device), targets.to(device)
-        plain = new._replace(states=new.states.detach())
-        generator = torch.Generator().manual_seed(seed)
+        loss, by_states = torch.zeros((), device=device), []
+        # A head is trained where it is the table of embeddings too.
+        by_head = torch.zeros_like(new.weight).float() if new.weight.requires_grad else None
+        with torch.no_grad():
+            for rows in new.slices():
+                made, wanted = new.of(rows), old.of(rows) if old and on_kl else None
+                part, slope = self._slice(
+                    made, wanted, targets[rows] if on_labels else None, weights
+                )
+                loss += part
+                by_states.append(functional.linear(slope.T, new.weight.T, None))
+                if by_head is not None:
+                    by_head += functional.linear(slope, made.states.T, None)
+        loss = loss + _carrier(new.states, torch.cat(by_states))
+        return loss if by_head is None else loss + _carrier(new.weight, by_head)
 
-        @torch.no_grad()
-        def of_slice(rows: slice) -> tuple[Tensor, Tensor]:
-            made, wanted = plain.of(rows), old.of(rows) if old and on_kl else None
-            size = max(RECIPE.least_words, RECIPE.words_for_each_row * len(made.states))
-            if wanted and not on_labels and _LEAST_SAVING * size <= len(new.weight):
-                made, wanted = _on_likely_words(made, wanted, size, generator)
-            return self._slice(made, wanted, targets[rows] if on_labels else None, weights)
+    def _repays_a_sample(self, head: Tensor) -> bool:
+        is_large = len(head) >= _LEAST_SAVING * RECIPE.sampled_words
+        return is_large and head.numel() >= self._least_head and bool(len(self._seen))
 
-        losses, gradients = zip(*map(of_slice, new.slices()), strict=True)
-        # Its value is zero, and its gradient is the loss's.
-        carrier = ((new.states - plain.states) * torch.cat(gradients)).sum()
-        return torch.stack(losses).sum() + carrier
+    def _on_a_sample(self, both: Sequence[Logits], targets: Tensor, seed: int) -> list[Logits]:
+        """The batch's own words and some drawn by frequency, each divided by its chance, so that a
+        sum over the sample is an unbiased estimate of the whole.
+        """
+        head = both[0].weight
+        if self._chances is None:
+            counts = self._seen.bincount(minlength=len(head))[: len(head)]
+            self._chances = chances_of(counts, RECIPE.sampled_words)
+        chances = self._chances.index_fill(0, targets.clamp(0, len(head) - 1), 1)
+        draws = torch.rand(len(chances), generator=torch.Generator().manual_seed(seed))
+        words = (draws < chances).nonzero()[:, 0]
+        boost, words = -chances[words].log().to(head.device), words.to(head.device)
+        return [
+            Logits(
+                states, weight.index_select(0, words), boost + (0 if bias is None else bias[words])
+            )
+            for states, weight, bias in both
+        ]
+
+
+def _carrier(tensor: Tensor, gradient: Tensor) -> Tensor:
+    """Its value is zero, and its gradient by `tensor` is the given one."""
+    return ((tensor - tensor.detach()) * gradient).sum()

@@ -20,7 +20,7 @@ def refused(converted, tmp_path, out, monkeypatch):
     for name in (
         "commands.convert.distil",
         "training.loop.Loop.run",
-        "data.generated.sample_tokens",
+        "data.text_dataset.sample_tokens",
     ):
         monkeypatch.setattr(f"ffn_surgery.{name}", long_work)
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ffn_surgery
 from ffn_surgery import SurgeryError
-from ffn_surgery.data import generated
+from ffn_surgery.data import text_dataset
 from ffn_surgery.models import streaming
 from ffn_surgery.runtime import memory, offload
 from ffn_surgery.runtime.memory import available_memory
@@ -189,7 +189,9 @@ def test_a_resumed_run_repeats_nothing_and_gives_the_same_model(
     whole = ffn_surgery.convert(original, tmp_path / "whole", **tiny.QUICK)
     fits = interrupt(original, out, **tiny.QUICK)
     assert not out.exists()
-    monkeypatch.setattr(generated, "sample_tokens", lambda *_, **__: pytest.fail("sampled again"))
+    monkeypatch.setattr(
+        text_dataset, "sample_tokens", lambda *_, **__: pytest.fail("sampled again")
+    )
     resumed = ffn_surgery.convert(original, out, **tiny.QUICK)
     assert len(fits) == 1
     assert same_weights(out, tmp_path / "whole")
