@@ -1,10 +1,12 @@
 """The stream: every row once a pass, in an order that follows from the seed and the step."""
 
+import math
 import os
 import random
 import subprocess
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import count, islice
 from multiprocessing import active_children
 
@@ -14,15 +16,17 @@ from helpers import write_jsonl
 
 from ffn_surgery import SurgeryError
 from ffn_surgery.config import DataOptions
-from ffn_surgery.data import sampler, sources
+from ffn_surgery.data import sampler, sources, text_dataset
 from ffn_surgery.data.batch import Example
 from ffn_surgery.data.dataset import StreamConfig
 from ffn_surgery.data.encoder import Encoder
+from ffn_surgery.data.left_out import LeftOut
 from ffn_surgery.data.sampler import Candidate, Drawn, Sampler
 from ffn_surgery.data.stream import Stream, StreamState
 from ffn_surgery.data.windows import shuffled, windows
+from ffn_surgery.recipe import RECIPE
 
-ROUND = 700
+ROUND, CHANGED = 700, 10**6
 
 
 class Numbers(Encoder):
@@ -42,6 +46,10 @@ class Numbers(Encoder):
             raise SurgeryError("A bad row.", "Mend it.")
         inputs = {"input_ids": torch.tensor(self.token_ids([row["text"]]))}
         return [Example(inputs | {"pixels": torch.full((1, 99), os.getpid())}, 7)]
+
+    def augmented(self, batch, layout, generator):
+        turn = torch.randint(1, 1000, (), generator=generator)
+        return batch | {"input_ids": batch["input_ids"] + CHANGED * turn}
 
     def check(self, model, batches):
         pass
@@ -121,25 +129,80 @@ def test_no_run_fits_on_what_another_run_holds_out(opened):
     assert not {*held_out} & {*train, *later}
 
 
-@pytest.mark.slow
-def test_each_pass_has_every_row_in_another_order(opened):
-    stream, held_out = opened(1000, 10**9, passes=3)
+@pytest.mark.parametrize("rows", [60, 300])
+def test_a_budget_beyond_the_data_is_spent_evenly_and_never_on_held_out_rows(rows, opened):
+    stream, held_out = opened(rows, 6000, passes=math.inf, labelled=True)
+    steps = list(stream.steps(1))
+    seen = ids(steps)
+    assert len(seen) == pytest.approx(6000, rel=0.02)
+    assert steps[-1].done == 1
+    assert held_out
+    assert {*seen} == {*range(7 * rows)} - {*held_out}
+    uses = sorted(Counter(seen).values())
+    assert uses[len(uses) // 20] >= 0.6 * uses[-len(uses) // 20]
+    assert seen[:100] != seen[len({*seen}) :][:100]
+
+
+@pytest.mark.parametrize("kind", ["rows"])
+def test_only_rounds_with_repeats_are_changed_and_never_labelled_or_held_out_rows(opened):
+    stream, held_out = opened(300, 4200, passes=math.inf)
     seen = ids(stream.steps(1))
-    assert not {*seen} & {*held_out}
-    assert Counter(Counter(seen).values())[3] == pytest.approx(6930, abs=150)
-    assert max(Counter(seen).values()) == 3
-    assert len({*seen[:ROUND]} & {*seen[7000 : 7000 + ROUND]}) < ROUND / 2
+    assert max(held_out + seen[: 2 * ROUND]) < CHANGED <= min(seen[-3 * ROUND :])
+    assert not {each % CHANGED for each in seen} & {*held_out}
+    assert len({*seen}) > 4000
+    assert max(ids(opened(300, 4200, passes=math.inf, labelled=True)[0].steps(1))) < CHANGED
 
 
-def test_a_transform_changes_each_training_row_anew_and_no_other(opened):
-    def shifted(row, rng):
-        return {"text": f"n{int(row['text'][1:]) + 1000 * rng.randrange(1, 1000)}"}
+@pytest.mark.parametrize(("kind", "place"), [("text", "local")])
+@pytest.mark.parametrize("rows", [50, 200])
+def test_the_original_writes_what_would_take_too_many_passes(rows, opened, monkeypatch):
+    def write(model, task, tokens, salt, world):
+        salts.append(salt)
+        return torch.full([tokens], CHANGED)
 
-    stream, held_out = opened(300, 10**9, passes=2, transform=shifted)
-    seen = ids(stream.steps(1))
-    assert max(held_out) < 7 * 300 < 7000 <= min(seen)
-    assert not {each % 7000 for each in seen} & {*held_out}
-    assert len({*seen}) > 1.9 * len({each % 7000 for each in seen})
+    salts = []
+    monkeypatch.setattr(text_dataset, "sample_tokens", write)
+    monkeypatch.setitem(vars(RECIPE), "most_text_passes", 3)
+    seen = ids(opened(rows, 7000, passes=math.inf)[0].steps(1))
+    assert len(seen) == 7000
+    assert len(salts) == len({*salts}) == 10
+    for half in (seen[:3500], seen[3500:]):
+        assert sum(each < CHANGED for each in half) == pytest.approx(3 * 7 * rows / 2, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["rows"])
+def test_targets_are_written_once_for_all_the_passes(opened, monkeypatch):
+    def answered(self, model, examples):
+        written.extend(int(each.inputs["input_ids"][0, 0]) for each in examples)
+        return [replace(each, unanswered=None) for each in examples]
+
+    written, examples = [], Numbers.examples
+    monkeypatch.setattr(Numbers, "answered", answered)
+    monkeypatch.setattr(
+        Numbers, "examples", lambda *given: [replace(examples(*given)[0], unanswered=True)]
+    )
+    seen = ids(opened(60, 3500, passes=math.inf)[0].steps(1))
+    assert len(seen) == 3500
+    assert sorted(written) == [*range(0, 7 * 60, 7)]
+
+
+def test_passes_over_rows_that_are_all_barred_come_to_an_end(opened, kind):
+    (dataset,) = opened(300, 7000, passes=math.inf)[0].datasets
+    assert not dataset._take(dataset._from(0), 100, LeftOut(), lambda row: None)
+
+
+def test_further_passes_over_a_long_source_keep_to_its_last_stretches(monkeypatch):
+    monkeypatch.setattr(sampler, "STRETCH_BYTES", 100)
+    monkeypatch.setattr(sampler, "STRETCHES_KEPT", 3)
+    texts = [b"%010d" % number for number in range(100)]
+    candidates = (Candidate(Drawn(text, {}), text, 10, text) for text in texts)
+    rows, seen = Sampler(candidates, "salt", 10**9, 1, math.inf), []
+    rows.begin(1)
+    for rows.floor in range(160):
+        seen += [each.identity for each in rows.rows([rows.floor])]
+    assert sorted(seen[:100]) == texts
+    assert sorted(seen[100:130]) == sorted(seen[130:]) == texts[70:]
+    assert len(rows._stretches) <= 4
 
 
 def test_sources_share_every_part_of_the_run_by_their_weights(opened):
@@ -151,14 +214,11 @@ def test_sources_share_every_part_of_the_run_by_their_weights(opened):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_state_leads_to_the_rest_of_the_steps(seed, opened):
-    def noisy(row, rng):
-        return {"text": f"n{int(row['text'][1:]) + 10_000 * rng.randrange(9)}"}
-
     rng = random.Random(seed)
-    rows = [900, 5000, {range(200): 1, range(200, 900): 2}][seed]
-    each, how = rng.randrange(1, 30), {"passes": 1 + seed, "transform": noisy}
+    rows = [900, 5000, {range(200): 1, range(200, 900): 2}, 90][seed]
+    each, how = rng.randrange(1, 30), {"passes": math.inf if seed else 1}
     steps = [(ids([step]), *step[1:]) for step in opened(rows, 9000, **how)[0].steps(each)]
     for at in (rng.randrange(len(steps)), len(steps) - 1):
         state = StreamState.model_validate_json(steps[at][2].model_dump_json())
@@ -191,9 +251,11 @@ def test_workers_outlive_a_schedulers_signal_and_end_with_the_stream(opened):
 @pytest.mark.parametrize(("kind", "place"), [("rows", "local")])
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_fault_in_a_row_reaches_the_user_as_it_is(workers, opened):
+def test_a_fault_in_a_row_reaches_the_user_as_it_is(workers, opened, monkeypatch):
+    examples = Numbers.examples
+    monkeypatch.setattr(Numbers, "examples", lambda self, *_: examples(self, {"text": "!"}, None))
     with pytest.raises(SurgeryError, match=r"A bad row\.\nMend it\."):
-        opened(2000, 5000, workers=workers, transform=lambda row, rng: {"text": "!"})
+        opened(2000, 5000, workers=workers)
 
 
 @pytest.mark.parametrize(("kind", "place"), [("rows", "local")])
@@ -203,11 +265,6 @@ def test_the_disk_holds_a_few_rounds_and_not_the_run(opened, tmp_path):
     files = [len(list(tmp_path.rglob("*.npy"))) for _ in stream.steps(20)]
     assert ROUND / 7 < max(files) < 4 * ROUND / 7
     assert not stale.exists()
-
-
-@pytest.mark.parametrize("place", ["local"])
-def test_small_data_sets_the_length_of_the_run(opened):
-    assert opened(1500, 10**9)[0].expected_tokens == pytest.approx(7 * 1500, rel=0.15)
 
 
 def test_an_endless_hub_dataset_is_read_only_as_it_is_needed(monkeypatch):

@@ -122,7 +122,7 @@ def test_the_script_lowers_the_kl_in_bfloat16(config, converted, original, data,
     assert stage["after"]["kl"] < 0.97 * stage["before"]["kl"]
     teacher, start, end = map(tiny.load, (original, converted, out))
     assert tiny.kl(teacher, end) < tiny.kl(teacher, start)
-    assert end.transformer.wte.weight.equal(start.transformer.wte.weight)
+    assert end.transformer.wpe.weight.equal(start.transformer.wpe.weight)
     assert contents(converted) == before
 
 

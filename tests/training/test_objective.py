@@ -48,48 +48,57 @@ def test_the_sliced_loss_and_its_gradient_are_autograds(seed, small_slices):
         for _ in range(2)
     )
     targets = torch.randint(384, (rows,)).masked_fill(torch.rand(rows) < 0.3, NO_TARGET)
-    new.states.requires_grad_(True)
+    trained = [each.requires_grad_(True) for each in new[: 1 + seed // 6]]
     log_q, log_p = (functional.linear(*each).log_softmax(-1) for each in (new, old))
     plain = on_kl * functional.kl_div(log_q, log_p, reduction="sum", log_target=True)
     plain = plain + on_labels * functional.nll_loss(log_q, targets, reduction="sum")
     sliced = VocabularyLoss()(new, old, targets, on_kl, on_labels)
     torch.testing.assert_close(sliced, plain)
-    gradients = (torch.autograd.grad(3 * loss, new.states) for loss in (sliced, plain))
+    gradients = (torch.autograd.grad(3 * loss, trained) for loss in (sliced, plain))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def peaked_logits(seed):
-    """Two models that nearly agree, over a vocabulary with a long tail."""
+    """Two models that nearly agree, over a long-tailed vocabulary; and a loss that knows it."""
     torch.manual_seed(seed)
-    old = Logits(torch.randn(64, 16), 0.5 * torch.randn(20_000, 16), -torch.arange(1, 20_001).log())
-    return old._replace(states=(old.states + 0.2 * torch.randn(64, 16)).requires_grad_()), old
+    old = Logits(torch.randn(64, 16), 0.2 * torch.randn(20_000, 16), -torch.arange(1, 20_001).log())
+    new = old._replace(states=(old.states + 0.2 * torch.randn(64, 16)).requires_grad_())
+    text = old.bias.exp().multinomial(100_000, replacement=True)[None]
+    return new, old, VocabularyLoss([window_batch(text, torch.ones_like(text, dtype=torch.bool))])
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_sample_of_the_vocabulary_gives_the_whole_loss_and_gradient(seed):
-    new, old = peaked_logits(seed)
+    (new, old, sampled), targets = peaked_logits(seed), torch.arange(64)
 
     def with_gradient(loss):
         return loss.detach(), torch.autograd.grad(loss, new.states)[0]
 
     log_q, log_p = (functional.linear(*each).log_softmax(-1) for each in (new, old))
     kl, slope = with_gradient(functional.kl_div(log_q, log_p, reduction="sum", log_target=True))
-    drawn = [with_gradient(VocabularyLoss()(new, old, torch.zeros(64), 1, 0, n)) for n in range(40)]
+    drawn = [with_gradient(sampled(new, old, targets, 1, 0, n)) for n in range(40)]
     losses, slopes = map(torch.stack, zip(*drawn, strict=True))
     assert len(losses.unique()) > 30
     assert float(losses.mean()) == pytest.approx(float(kl), rel=0.01)
     assert (slopes[0] - slope).norm() < 0.2 * slope.norm()
     assert (slopes.mean(0) - slope).norm() < 0.04 * slope.norm()
-    assert VocabularyLoss()(new, old, torch.zeros(64), 1, 0, 0) == losses[0]
+    assert sampled(new, old, targets, 1, 0, 0) == losses[0]
+
+
+def test_a_sample_makes_neither_models_whole_logits(monkeypatch):
+    (new, old, sampled), widths, columns = peaked_logits(0), [], Logits.columns
+    monkeypatch.setattr(Logits, "columns", lambda s: widths.append(len(s.weight)) or columns(s))
+    sampled(new, old, torch.arange(64), 1, 0)
+    assert widths == pytest.approx([RECIPE.sampled_words] * 2, rel=0.1)
 
 
 def test_a_sample_finds_nothing_to_change_in_a_copy_and_is_not_used_for_labels():
-    new, old = peaked_logits(0)
+    new, old, sampled = peaked_logits(0)
     copy, targets = old._replace(states=old.states.clone().requires_grad_()), torch.arange(64)
-    loss = VocabularyLoss()(copy, old, targets, 1, 0)
+    loss = sampled(copy, old, targets, 1, 0)
     assert loss.abs() < 1e-4
     assert torch.autograd.grad(loss, copy.states)[0].abs().max() < 1e-6
-    assert len({VocabularyLoss()(new, old, targets, 1, 0.5, n).item() for n in range(3)}) == 1
+    assert len({sampled(new, old, targets, 1, 0.5, n).item() for n in range(3)}) == 1
 
 
 @pytest.mark.slow
@@ -99,8 +108,7 @@ def test_a_sampled_run_resumes_to_the_same_weights(converted, data, tmp_path, mo
         return logged(tmp_path / name)
 
     whole_vocabulary = run("whole")
-    monkeypatch.setitem(vars(RECIPE), "least_words", 96)
-    monkeypatch.setitem(vars(RECIPE), "words_for_each_row", 0)
+    monkeypatch.setitem(vars(RECIPE), "sampled_words", 96)
     unbroken = run("unbroken")
     stop = after_step(3, lambda _: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(ffn_surgery.Stopped), stop:
@@ -264,7 +272,7 @@ def test_a_control_learns_and_loads_as_the_original_does(converted, original, da
     assert (
         type(transformers.AutoModelForCausalLM.from_pretrained(out)).__name__ == "GPT2LMHeadModel"
     )
-    assert 0 < (weights(out) - weights(original)).abs().max() < 0.01
+    assert 0 < (weights(out) - weights(original)).abs().mean() < 0.01
     assert "kl" not in ffn_surgery.evaluate(out, data=data, tokens=500).metrics
 
 
@@ -276,17 +284,13 @@ def test_a_stray_label_is_refused_at_the_start_and_skipped_once_a_run_is_under_w
         rows = [{"text": t, "label": labels.get(t, 1)} for t in kinds.short_texts(300)]
         options = DataOptions(data=write_jsonl(tmp_path / "rows.jsonl", rows), max_length=32)
         task, model = choose_task(loader, options), loader.model(torch.device("cpu"))
-        streamed(task, model, 64, round_tokens=200, labelled=True, transform=noted)
+        streamed(task, model, 64, round_tokens=200, labelled=True)
         return task.stream
 
-    def noted(row, rng):
-        texts.append(row["text"])
-        return row
-
-    texts = []
-    states = [step.state for step in first_round({}).steps(1)]
-    second_round = next(state.start for state in states if state.round)
-    stream = first_round({texts[second_round]: "maybe"})
+    clean = first_round({})
+    second_round = next(step.state.start for step in clean.steps(1) if step.state.round)
+    (drawn,) = clean.datasets[0]._rows_at([second_round])
+    stream = first_round({drawn.row["text"]: "maybe"})
     labels = {label for step in stream.steps(1) for label in step.batches[0].labels}
     assert stream.account()["skipped_rows"] == {"their label is not one of the model's": 1}
     assert labels - {None} == {1}

@@ -1,17 +1,19 @@
 import re
+from itertools import islice
 
+import kinds
 import pytest
 import tiny
 import torch
-from clusters import logged, work
+from clusters import after_step, logged, work
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ffn_surgery
+from ffn_surgery.data.row_dataset import RowDataset
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime import progress
-from ffn_surgery.runtime.distributed import ONE_PROCESS
+from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.training.objective import Objective
-from ffn_surgery.training.optimizer import ShardedAdam, clip_gradients
 
 SETTINGS = {"tokens": 10_900, "held_out_tokens": 1000, "batch_tokens": 256, "max_length": 32}
 SETTINGS |= {"learning_rate": 3e-4, "evaluations": 2, "device": "cpu"}
@@ -85,23 +87,65 @@ def test_the_longest_batch_is_tried_before_anything_is_saved(converted, data, ou
     assert not work(out).exists()
 
 
-def test_the_optimizer_is_torchs_adam_with_clipping():
-    torch.manual_seed(0)
-    ours = {
-        "matrix": torch.nn.Parameter(torch.randn(5, 3)),
-        "idle": torch.nn.Parameter(torch.ones(2)),
+@pytest.mark.slow
+def test_small_steps_add_up_in_bfloat16_and_the_figure_is_of_the_saved_weights(
+    converted, data, tmp_path
+):
+    ffn_surgery.export(converted, tmp_path / "half", dtype="bfloat16")
+    ffn_surgery.export(tmp_path / "half", tmp_path / "full", dtype="float32")
+    gains = {}
+    for name in ("half", "full"):
+        out = tmp_path / f"{name} recovered"
+        settings = SETTINGS | {"learning_rate": None}
+        stage = ffn_surgery.recover(tmp_path / name, out, data=data, **settings).stages[-1]
+        again = ffn_surgery.recover(out, tmp_path / f"{name} again", data=data, **settings)
+        assert again.stages[-1].before == stage.after
+        gains[name] = stage.before["kl"] - stage.after["kl"]
+    assert gains["half"] > 0.9 * gains["full"] > 0
+
+
+@pytest.mark.slow
+def test_only_the_mlps_of_a_step_run_in_bfloat16(converted, data, out):
+    def watch(loop):
+        for who in (loop.trainer.student, loop.trainer.teacher):
+            for name, module in who.layers[0].named_modules():
+                if name in ("attn.c_attn", "mlp.c_fc.gate_proj"):
+                    module.register_forward_hook(
+                        lambda _, __, y, name=name: seen.add((name, y.dtype, y.requires_grad))
+                    )
+
+    seen = set()
+    with after_step(1, watch):
+        report = ffn_surgery.recover(
+            converted, out, data=data, mlp_precision="bfloat16", **SETTINGS
+        )
+    assert seen == {
+        ("attn.c_attn", torch.float32, True),
+        ("attn.c_attn", torch.float32, False),
+        ("mlp.c_fc.gate_proj", torch.bfloat16, True),
+        ("mlp.c_fc.gate_proj", torch.float32, False),
     }
-    theirs = torch.nn.Parameter(ours["matrix"].detach().clone())
-    optimizer, adam = (
-        ShardedAdam(ours.values(), 0.01),
-        torch.optim.Adam([theirs], 0.01, (0.9, 0.99)),
-    )
-    for _ in range(20):
-        theirs.grad = torch.randn(5, 3) * torch.rand(())
-        ours["matrix"].grad = theirs.grad.clone()
-        clip_gradients(ours.values(), ONE_PROCESS)
-        optimizer.step()
-        torch.nn.utils.clip_grad_norm_(theirs, 1)
-        adam.step()
-    torch.testing.assert_close(ours["matrix"], theirs)
-    assert ours["idle"].tolist() == [1, 1]
+    assert report.stages[-1].after["kl"] < report.stages[-1].before["kl"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(kinds.KINDS))
+def test_every_kind_of_model_spends_a_budget_beyond_its_data(name, tmp_path, out, monkeypatch):
+    def note(self, batch, *others):
+        changed.append(any(map(differ, augmented(self, batch, *others).values(), batch.values())))
+        return augmented(self, batch, *others)
+
+    def differ(new, old):
+        return torch.is_tensor(new) and new.shape == old.shape and not new.equal(old)
+
+    source, options = kinds.checkpoint(name, tmp_path)
+    quick = kinds.QUICK | {"tokens": 800, "epochs": 0.1}
+    ffn_surgery.convert(source, tmp_path / "converted", **options, **quick)
+    changed, augmented, candidates = [], RowTask.augmented, RowDataset._candidates
+    monkeypatch.setattr(RowTask, "augmented", note)
+    monkeypatch.setattr(RowDataset, "_candidates", lambda *given: islice(candidates(*given), 120))
+    options |= {"tokens": 8000, "held_out_tokens": 64, "evaluations": 1, "device": "cpu"}
+    stage = ffn_surgery.recover(tmp_path / "converted", out, **options).stages[-1]
+    assert stage.tokens == pytest.approx(8000, rel=0.25)
+    assert stage.training.learning_rate > 0
+    assert any(changed)
