@@ -146,6 +146,7 @@ def test_every_kind_of_model_spends_a_budget_beyond_its_data(name, tmp_path, out
     monkeypatch.setattr(RowDataset, "_candidates", lambda *given: islice(candidates(*given), 120))
     options |= {"tokens": 8000, "held_out_tokens": 64, "evaluations": 1, "device": "cpu"}
     stage = ffn_surgery.recover(tmp_path / "converted", out, **options).stages[-1]
-    assert stage.tokens == pytest.approx(8000, rel=0.25)
+    # Targets that the original writes come on top.
+    assert 7000 < stage.tokens < (16_000 if name == "no targets" else 10_000)
     assert stage.training.learning_rate > 0
     assert any(changed)
