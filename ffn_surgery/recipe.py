@@ -106,8 +106,9 @@ class Recipe:
     # Dropping several at once saves time, but two near-copies each look free to drop.
     units_dropped_at_once: int = 32
 
-    # ALLOCATION. Far from the planned width, a curve that was measured there says little.
-    narrowest_allocation: float = 0.4
+    # ALLOCATION. Of the planned width. Layers are measured alone, but neighbours stand in for each
+    # other, so several very narrow ones cost far more than their sum.
+    narrowest_allocation: float = 0.7
     # Each layer's effect takes a pass of its own, so it gets this share of the tokens.
     effect_share: float = 1 / 64
     # A smaller predicted gain is within the error of so few tokens.

@@ -138,13 +138,18 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
 def _of_blocks(
     original: PreTrainedModel, fits: dict[Site, Fitted], on: Calibration, is_allocated: bool
 ) -> dict[str, Any]:
-    """The fields that a report gives the blocks. The last rows are those that fits validate on."""
-    few = leading(on.batches[::-1], RECIPE.effect_share * count_tokens(on.batches))
-    effects, blocks = output_effects(original, fits, replace(on, batches=few)), []
+    """The fields that a report gives the blocks. Once they are allocated, the wide ones mostly undo
+    the others' errors, so their effects alone would mislead.
+    """
+    effects, gain, blocks = dict[Site, float](), None, []
+    if not is_allocated:
+        # The last rows are those that the fits validate on.
+        few = leading(on.batches[::-1], RECIPE.effect_share * count_tokens(on.batches))
+        effects = output_effects(original, fits, replace(on, batches=few))
+        gain = allocate(fits, effects).gain
     for site, fit in fits.items():
         if fit.refined_error >= fit.solved_error:
             log(f"Refining did not help {site.first}, so its gating adds nothing. Use more tokens.")
         errors = {name: getattr(fit, name) for name in ERRORS}
-        blocks.append(BlockFit(path=site.first, effect=effects[site], **errors))
-    gain = None if is_allocated else allocate(fits, effects).gain
+        blocks.append(BlockFit(path=site.first, effect=effects.get(site), **errors))
     return {"blocks": tuple(blocks), "allocation_gain": gain}

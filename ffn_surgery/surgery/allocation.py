@@ -81,7 +81,7 @@ def allocated_widths(original: PreTrainedModel, on: Calibration, dtypes: Dtypes)
         tokens = min(rows, count_tokens(on.batches) / 2)
         rough = replace(on, batches=leading(on.batches, tokens), cache=StepCache())
         _, fits = distil(original, rough, replace(dtypes, others={**dtypes.others}), 0.5)
-        unseen = replace(on, batches=leading(on.batches[::-1], tokens / 2))
+        unseen = replace(on, batches=leading(on.batches[::-1], tokens / 3))
         return {"widths": torch.tensor(allocate(fits, output_effects(original, fits, unseen))[0])}
 
     widths: list[int] = on.cache.load_or_compute("allocating", pilot)["widths"].tolist()

@@ -74,7 +74,7 @@ def _products(
     if options.allocate:
         widest = max((site.hidden for site in plan.sites), default=0)
         pilot = min(tokens / 2, RECIPE.solve_rows_per_unit * widest)
-        measured, solves = measured + pilot / 2, 2 * solves
+        measured, solves = pilot / 3, 2 * solves
         tokens, passes = tokens + round(pilot), passes + 2 * pilot * (not even)
     passes += measured * (1 + len({site.layer for site in plan.sites}))
     return forward * passes + tokens * (replays + steps) + solves
