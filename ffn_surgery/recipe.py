@@ -45,9 +45,8 @@ class Recipe:
         most_rows_per_unit=15,
     )
 
-    # DATA. Short windows show more documents for the same tokens, which a long run has anyway.
+    # DATA. Short windows show more documents for the same tokens, and cost less.
     short_windows: tuple[tuple[int, float], ...] = (128, 0.45), (256, 0.35)
-    short_windows_up_to: int = 10_000_000
     # Tokens of one document are alike, so windows are picked from a text several times too long.
     text_surplus: int = 7
     largest_text_surplus: int = 3_000_000

@@ -43,9 +43,13 @@ def run(options: RecoverOptions) -> Report:
         # The models' hooks hold them in cycles, and the export needs the room.
         gc.collect()
         if not state.best_step:
-            log("No step beat the starting model, so it is kept. Try a lower --learning-rate.")
+            log("No step beat the starting model, so it is kept. " + _what_to_try(options))
 
         return cluster.world.on_main(lambda: finish(recovery, state, samples))
+
+
+def _what_to_try(options: RecoverOptions) -> str:
+    return "Leave out --learning-rate." if options.learning_rate else "Give more --tokens."
 
 
 def require_own_work(output: Output) -> None:

@@ -38,6 +38,9 @@ from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.distributed import World
 from ffn_surgery.runtime.progress import log
 
+# A run of one pass began before 0.9.0, and must go on with the windows that it had.
+_FULL_WINDOWS_BEYOND = 10_000_000
+
 
 class TextDataset(Dataset):
     def __init__(self, task: Encoder, config: StreamConfig, folder: Path) -> None:
@@ -78,6 +81,8 @@ class TextDataset(Dataset):
         self._used = UsedRows(digests_of(fitted), digests_of(kept))
         self.left_out.show_rows()
         self._note_amounts(len(self._train), len(self._measured))
+        if (share := self._from_the_data(0) / first) < 1:
+            log(f"The original will write {1 - share:.0%} of the tokens, as the data is so short.")
         if (distinct := _distinct_contexts(self._train)) < config.least_tokens:
             cure = "Give more text, or leave out --data and the model will write its own."
             raise SurgeryError(self._too_small(distinct), cure)
@@ -151,9 +156,9 @@ class TextDataset(Dataset):
         return part
 
     def _batches(self, ids: Tensor, number: int, varied: bool = False) -> list[Batch]:
-        streams = bool(self.config.round_tokens)
-        short = not streams or self.config.tokens <= RECIPE.short_windows_up_to
-        cut = windows(ids, self.config.tokens_in(number), *self._shape, varied, short)
+        config, streams = self.config, bool(self.config.round_tokens)
+        short = not streams or config.passes > 1 or config.tokens <= _FULL_WINDOWS_BEYOND
+        cut = windows(ids, config.tokens_in(number), *self._shape, varied, short)
         return window_batches(shuffled(cut, f"{self.options.seed} {number}") if streams else cut)
 
     def _held_out_batches(self) -> list[Batch]:

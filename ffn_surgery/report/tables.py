@@ -80,7 +80,7 @@ def allocation_lines(stage: Stage) -> list[str]:
     if (gain := stage.allocation_gain or 0) < RECIPE.allocation_worth_telling:
         return []
     return [
-        f"Some layers cost far more than others: `convert --allocate` should take about {gain:.0%} "
+        f"Some layers cost far more than others: `convert --allocate` may take up to {gain:.0%} "
         "off the distance from the original, with the same parameters, in the custom format."
     ]
 

@@ -17,6 +17,7 @@ from ffn_surgery.data.dataset import Round
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.report.schema import Training
+from ffn_surgery.runtime.progress import progress
 from ffn_surgery.training.optimizer import clip_gradients
 from ffn_surgery.training.trainer import Trainer
 
@@ -53,12 +54,14 @@ def planned(trainer: Trainer, first: Round, options: RecoverOptions) -> Training
                 )
             optimizer.observe(partial(gather, count=number))
             optimizer.zero_grad()
+            advance(1)
 
-    observe(lambda rule, gradient, count: rule.gather_factors(gradient, count))
-    for _ in range(2):
-        optimizer.refresh()
-    # Other gradients, since a basis flatters those that it was made from.
-    observe(lambda rule, gradient, count: rule.gather_squares(gradient, count))
+    with progress("Trying the gradients", 2 * count) as advance:
+        observe(lambda rule, gradient, count: rule.gather_factors(gradient, count))
+        for _ in range(2):
+            optimizer.refresh()
+        # Other gradients, since a basis flatters those that it was made from.
+        observe(lambda rule, gradient, count: rule.gather_squares(gradient, count))
     loss = fmean(losses)
     if trainer.objective.weights.labels:
         loss *= trainer.objective.reducible_share(trainer.measure(first.held_out))

@@ -46,7 +46,7 @@ def test_an_earlier_format_opens_whole(version, report_version, data, tmp_path, 
     )
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_an_earlier_checkpoint_exports_and_resumes(version, data, tmp_path, out):
     stored = FIXTURES / f"checkpoint_{version}"
     base, original = FIXTURES / "format_3/recovered", FIXTURES / "format_1/original"
@@ -67,5 +67,7 @@ def test_an_earlier_checkpoint_exports_and_resumes(version, data, tmp_path, out)
     options = {name: value for name, value in state["recipe"].items() if name != "precision"}
     stage = ffn_surgery.recover(base, out, original=original, data=data, **options).stages[-1]
     assert logged(out, "start", "step") == [state["step"]]
+    assert stage.training.optimizer == ["Adam", "SOAP"][version - 1]
+    assert stage.after["kl"] < stage.before["kl"]
     assert stage.tokens == options["tokens"]
     assert holds(stage.model_dump(mode="json")["curve"][:-1], state["stage"]["curve"])

@@ -6,6 +6,7 @@ import gpu_benchmark
 import kinds
 import latency
 import memory
+import plot_recovery
 import pytest
 import recovery_benchmark
 import scaling
@@ -104,3 +105,16 @@ def test_the_gpu_benchmark_stops_and_resumes_on_any_device(tmp_path):
     result = gpu_benchmark.measure(case, tmp_path, small, {"tokens": 2000, "held_out_tokens": 64})
     assert 0 < result["resumed at tokens"] < result["tokens"] == 12_000
     assert result["TFLOPS for each device"] > 0
+
+
+@pytest.mark.slow
+def test_each_recovery_is_one_point_of_its_models_line(converted, data, tmp_path):
+    folders = [tmp_path / str(tokens) for tokens in (4000, 1000)]
+    stages = [
+        ffn_surgery.recover(converted, each, data=data, tokens=each.name, max_length=32).last_fit
+        for each in folders
+    ]
+    wanted = [(each.tokens, each.after["kl"] / each.before["kl"]) for each in stages[::-1]]
+    assert plot_recovery.points(*folders) == {"GPT2LMHeadModel": wanted}
+    plot_recovery.plot(tmp_path / "plot.svg", *folders)
+    assert "GPT2LMHeadModel" in (tmp_path / "plot.svg").read_text()
