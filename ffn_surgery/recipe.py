@@ -148,7 +148,7 @@ class Recipe:
     # Times the usual norm, so that one odd batch cannot undo the fit.
     gradient_limit: float = 1.5
     # A pooled or few-class output says little of each token, so the layers are matched as well.
-    layer_weight: float = 1.0
+    layer_weight: float = 3.0
     # The KL is taken on this many words of a large vocabulary, and the batch's own. A share is
     # drawn evenly, so the student cannot hide probability in words that are never said.
     sampled_words: int = 2048
