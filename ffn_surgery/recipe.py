@@ -147,6 +147,9 @@ class Recipe:
     most_trial_steps: int = 8
     # Times the usual norm, so that one odd batch cannot undo the fit.
     gradient_limit: float = 1.5
+    # Times the whole model's usual gradient. A weight that the data does not exercise gets only
+    # rounding errors, which would otherwise be scaled up to full steps.
+    gradient_floor: float = 1e-4
     # A pooled or few-class output says little of each token, so the layers are matched as well.
     layer_weight: float = 3.0
     # The KL is taken on this many words of a large vocabulary, and the batch's own. A share is

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 import ffn_surgery
 from ffn_surgery.data.dataset import Dataset
 from ffn_surgery.data.stream import ROUND_TOKENS
-from ffn_surgery.training import loop, replica
+from ffn_surgery.training import loop, replica, soap
 
 
 def free_port(port=0):
@@ -129,6 +129,8 @@ def do(job):
 
     with (
         short_rounds(),
+        # A tiny batch leaves a factor a null space, in which rounding would choose the basis.
+        patch.object(soap, "_RIDGE", 0.01),
         after_step(1, look),
         patch.object(Dataset, "_encode", lambda *given: encoded.append(1) or encode(*given)),
         after_step(stop_after, stop),

@@ -65,6 +65,7 @@ class Training(Record):
     optimizer: Literal["Adam", "SOAP"] = "Adam"
     trial_steps: int = 0
     gradient_limit: float = 1.0
+    gradient_floor: float = 1e-8
 
 
 class SideBySide(Record):

@@ -87,7 +87,8 @@ class Loop:
 
         started, width = time.monotonic(), step.done - state.done
         rate = self.training.learning_rate * rate_factor(state.done / width, 1 / width)
-        trainer.optimizer.step(rate, state.step + 1, self.training.trial_steps)
+        trial = self.training.trial_steps, self.training.gradient_floor
+        trainer.optimizer.step(rate, state.step + 1, *trial)
         trainer.optimizer.zero_grad()
         seconds, tokens = seconds + time.monotonic() - started, count_tokens(step.batches)
         self._tokens, self._seconds = self._tokens + tokens, self._seconds + seconds

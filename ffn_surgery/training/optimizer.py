@@ -97,9 +97,12 @@ class Optimizer:
         return float(self._world.all_reduce(torch.tensor(float(sum(mine)))))
 
     @torch.no_grad()
-    def step(self, rate: float, number: int, earlier: int) -> None:
+    def step(self, rate: float, number: int, earlier: int, floor: float = 0.0) -> None:
+        """As a rule's update. Like the rate, the `floor` is a typical matrix's."""
+
         def update(name: str, gradient: Tensor) -> Tensor:
-            return self._rules[name].update(gradient, number, earlier)
+            own_floor = floor / (self._scales[name] or 1)
+            return self._rules[name].update(gradient, number, earlier, own_floor)
 
         for name, rows in self._owners.updates(update):
             if name in self._carried:

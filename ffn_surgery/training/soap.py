@@ -65,13 +65,16 @@ class Soap:
         """Steps at the rate `r` keep the loss about `r / 4` times this above its minimum."""
         return self.state["squares"].sqrt().sum()
 
-    def update(self, gradient: Tensor, step: int, earlier: int) -> Tensor:
-        """For a rate of 1. `step` counts from 1, and `earlier` gradients were gathered before."""
+    def update(self, gradient: Tensor, step: int, earlier: int, floor: float = 0.0) -> Tensor:
+        """For a rate of 1. `step` counts from 1, and `earlier` gradients were gathered before.
+
+        A gradient under the `floor` is taken for rounding error.
+        """
         rotated = self.gather_squares(gradient, earlier + step)
         means = self.state["means"].lerp_(rotated, _weight(RECIPE.betas[0], step))
         sizes = self.state["squares"].sqrt()
         usual = sizes.mean() + _TINY
-        direction = means / (sizes + RECIPE.least_gradient_share * usual)
+        direction = means / (sizes + (RECIPE.least_gradient_share * usual + floor))
         if self._sides:
             # Nearer to Newton's step: more along flat directions, for the same noise.
             boost = (sizes / usual + RECIPE.flat_damping).rsqrt_()
@@ -105,7 +108,8 @@ class RowScaled(Soap):
     def refresh(self) -> None:
         """It has no basis."""
 
-    def update(self, gradient: Tensor, step: int, earlier: int) -> Tensor:
+    def update(self, gradient: Tensor, step: int, earlier: int, floor: float = 0.0) -> Tensor:
         self.gather_squares(gradient, earlier + step)
         squares = self.state["squares"]
-        return gradient.mul_((squares + RECIPE.rare_word_damping * squares.mean() + _TINY).rsqrt())
+        sizes = (squares + RECIPE.rare_word_damping * squares.mean() + _TINY).sqrt()
+        return gradient.div_(sizes + floor)

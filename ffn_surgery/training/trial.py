@@ -1,4 +1,4 @@
-"""Choose the step's size, the rate and the limit on gradients, from the model's own gradients.
+"""Choose the step's size, the rate and the limits on gradients, from the model's own gradients.
 
 An optimizer that whitens its steps holds the loss above its minimum by `rate / 4` times the sum of
 its gradients' deviations, whatever the curvature. The best rates of different models lie far apart,
@@ -65,14 +65,20 @@ def planned(trainer: Trainer, first: Round, options: RecoverOptions) -> Training
     loss = fmean(losses)
     if trainer.objective.weights.labels:
         loss *= trainer.objective.reducible_share(trainer.measure(first.held_out))
-    rate = rate_for(loss, optimizer.noise(), steps, optimizer.usual_size)
+    rate = rate_for(loss, noise := optimizer.noise(), steps, optimizer.usual_size)
+    usual_gradient = noise / sum(weight.numel() for weight in trainer.weights.values())
     return Training(
         layout=cluster.layout,
         precision=cluster.precision,
         optimizer="SOAP",
         batches_per_step=each * world.size,
         trial_steps=count,
-        # Rounded, so that the order of a sum does not show in them.
-        learning_rate=options.learning_rate or float(f"{rate:.2g}"),
-        gradient_limit=float(f"{RECIPE.gradient_limit * median(norms):.2g}") or 1.0,
+        learning_rate=options.learning_rate or _rounded(rate),
+        gradient_limit=_rounded(RECIPE.gradient_limit * median(norms)) or 1.0,
+        gradient_floor=_rounded(RECIPE.gradient_floor * usual_gradient),
     )
+
+
+def _rounded(value: float) -> float:
+    """So that the order of a sum does not show in it."""
+    return float(f"{value:.2g}")

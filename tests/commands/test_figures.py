@@ -86,6 +86,7 @@ def test_the_record_of_rows_is_private_and_its_absence_is_said(fitted, source, t
 def test_every_round_of_a_recovery_counts_and_so_does_a_checkpoint(fitted, tmp_path, out):
     data = rows_file(tmp_path / "other.jsonl", OTHER)
     job = {"converted": fitted, "out": out, "data": data, **WHOLE, "batch_tokens": 64}
+    job |= {"accumulation": 1, "tokens": 6000}
     do(job | {"held_out_tokens": 100, "stop_after": 12})
     ffn_surgery.export(work(out), tmp_path / "early")
     do(job | {"held_out_tokens": 100})

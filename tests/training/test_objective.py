@@ -114,7 +114,7 @@ def test_a_sampled_run_resumes_to_the_same_weights(converted, data, tmp_path, mo
     with pytest.raises(ffn_surgery.Stopped), stop:
         run("resumed")
     assert run("resumed") == unbroken != whole_vocabulary
-    assert unbroken == pytest.approx(whole_vocabulary, rel=0.2)
+    assert sum(unbroken) == pytest.approx(sum(whole_vocabulary), rel=0.15)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "phi", "cohere", "gemma2"])

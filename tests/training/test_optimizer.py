@@ -34,7 +34,7 @@ def test_without_rotation_it_is_torchs_adam_with_clipping_even_from_adams_own_st
         theirs.grad = torch.randn(5, 3) * torch.rand(())
         ours["matrix"].grad = theirs.grad.clone()
         clip_gradients(ours.values(), 1, ONE_PROCESS)
-        optimizer.step(0.01, step, 0)
+        optimizer.step(0.01, step, 0, 1e-8)
         nn.utils.clip_grad_norm_(theirs, 1)
         adam.step()
     torch.testing.assert_close(ours["matrix"], theirs)
@@ -47,6 +47,21 @@ def test_a_weight_that_no_step_uses_stays():
         clip_gradients(weights.values(), 1, ONE_PROCESS)
         optimizer.step(0.1, step, 0)
     assert all(weight.eq(1).all() for weight in weights.values())
+
+
+@pytest.mark.parametrize("name", ["matrix", "table"])
+def test_rounding_errors_alone_hardly_move_a_weight(name):
+    torch.manual_seed(0)
+    moved = []
+    for size in (1e-8, 1):
+        weights = {each: nn.Parameter(torch.ones(4, 3)) for each in ("matrix", "table")}
+        optimizer = Optimizer(weights, weights["table"], EXACT, ONE_PROCESS)
+        for step in range(1, 22):
+            for weight in weights.values():
+                weight.grad = size * torch.randn(4, 3)
+            optimizer.step(0.1, step, 0, RECIPE.gradient_floor)
+        moved.append((weights[name] - 1).norm())
+    assert moved[0] < 1e-3 * moved[1]
 
 
 class Regression:
