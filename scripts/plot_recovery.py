@@ -9,9 +9,10 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from ffn_surgery.report.schema import REPORT_NAME, Report
 
@@ -33,12 +34,14 @@ def plot(out: str, *folders: str) -> None:
     figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes = figure.subplots()
     for name, each in points(*folders).items():
-        axes.plot(*zip(*each, strict=True), marker="o", label=name)
-    axes.set(
-        xscale="log", xlabel="tokens of recovery", ylabel="distance left, of that after convert"
+        axes.plot(*zip((0, 1), *each, strict=True), marker="o", label=name, clip_on=False)
+    axes.set_xscale("function", functions=(np.sqrt, np.square))
+    axes.set(xlabel="tokens of recovery", ylabel="held-out distance left", xlim=0)
+    most = axes.get_xlim()[1]
+    axes.set_xticks(
+        [0, *(n * 10**k for k in range(10) for n in (1, 4) if most / 50 < n * 10**k < most)]
     )
-    axes.set_ylim(top=1)
-    axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.grid(which="both", alpha=0.3)
     axes.legend()
