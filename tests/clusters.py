@@ -64,8 +64,11 @@ def launch_jobs(config, jobs, folder, **how):
 
 @contextmanager
 def short_rounds():
-    """So that a tiny run streams its data in several rounds."""
-    with patch.dict(ROUND_TOKENS, text=1, rows=1, batches=11):
+    """So that a tiny run streams its data in several rounds.
+
+    Its tiny batches leave a factor a null space, where a larger ridge must hold the basis still.
+    """
+    with patch.dict(ROUND_TOKENS, text=1, rows=1, batches=11), patch.object(soap, "_RIDGE", 0.01):
         yield
 
 
@@ -129,8 +132,6 @@ def do(job):
 
     with (
         short_rounds(),
-        # A tiny batch leaves a factor a null space, in which rounding would choose the basis.
-        patch.object(soap, "_RIDGE", 0.01),
         after_step(1, look),
         patch.object(Dataset, "_encode", lambda *given: encoded.append(1) or encode(*given)),
         after_step(stop_after, stop),
