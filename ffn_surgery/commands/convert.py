@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ffn_surgery.commands.inspect import planned
 from ffn_surgery.config import ConvertOptions
-from ffn_surgery.data.batch import count_tokens
+from ffn_surgery.data.batch import count_tokens, leading
 from ffn_surgery.data.dataset import StreamConfig
 from ffn_surgery.data.history import UsedRows
 from ffn_surgery.data.prefetch import spare_workers
@@ -36,7 +36,7 @@ from ffn_surgery.runtime.progress import log
 from ffn_surgery.runtime.step_cache import StepCache
 from ffn_surgery.surgery.allocation import allocate, allocated_widths
 from ffn_surgery.surgery.distil import distil
-from ffn_surgery.surgery.effects import leading, output_effects
+from ffn_surgery.surgery.effects import output_effects
 from ffn_surgery.surgery.estimate import estimate, least_disk
 from ffn_surgery.surgery.plan import least_tokens, require_sites
 from ffn_surgery.surgery.sensitivity import Calibration

@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +108,12 @@ class Batch:
 
 def count_tokens(parts: Iterable[Batch | Example]) -> int:
     return sum(part.tokens for part in parts)
+
+
+def leading(batches: Sequence[Batch], tokens: float) -> Sequence[Batch]:
+    """The fewest that hold these tokens, and at least one."""
+    totals = accumulate(batch.tokens for batch in batches)
+    return batches[: 1 + sum(total < tokens for total in totals)]
 
 
 def alike(examples: Sequence[Example], tokens: int) -> Iterator[list[Example]]:

@@ -1,7 +1,7 @@
 """Share a plan's parameters between its blocks, so that the output suffers least."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ffn_surgery.data.batch import count_tokens
+from ffn_surgery.data.batch import count_tokens, leading
 from ffn_surgery.fit.block import Fitted
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.runtime.step_cache import Entry, StepCache
 from ffn_surgery.surgery.distil import distil
-from ffn_surgery.surgery.effects import leading, output_effects
+from ffn_surgery.surgery.effects import output_effects
 from ffn_surgery.surgery.sensitivity import Calibration
 from ffn_surgery.surgery.site import Site
 
@@ -72,16 +72,22 @@ def _scaled(unit_costs: Tensor, site: Site, effect: float) -> Tensor:
     return costs * effect / dropped if dropped else costs[:0]
 
 
+def pilot_tokens(sites: Sequence[Site], tokens: int) -> tuple[float, float]:
+    """How many of a conversion's tokens the rough one is fitted on, and measured on."""
+    widest = max((site.hidden for site in sites), default=0)
+    fitted = min(tokens / 2, RECIPE.solve_rows_per_unit * widest)
+    return fitted, fitted / 3
+
+
 def allocated_widths(original: PreTrainedModel, on: Calibration, dtypes: Dtypes) -> list[int]:
     """By a rough conversion on some of the batches, measured on others. None is held-out data."""
 
     def pilot() -> Entry:
         log("Converting roughly first, to find which layers need the width")
-        rows = RECIPE.solve_rows_per_unit * max(site.hidden for site in on.sites)
-        tokens = min(rows, count_tokens(on.batches) / 2)
+        tokens, measured = pilot_tokens(on.sites, count_tokens(on.batches))
         rough = replace(on, batches=leading(on.batches, tokens), cache=StepCache())
         _, fits = distil(original, rough, replace(dtypes, others={**dtypes.others}), 0.5)
-        unseen = replace(on, batches=leading(on.batches[::-1], tokens / 3))
+        unseen = replace(on, batches=leading(on.batches[::-1], measured))
         return {"widths": torch.tensor(allocate(fits, output_effects(original, fits, unseen))[0])}
 
     widths: list[int] = on.cache.load_or_compute("allocating", pilot)["widths"].tolist()

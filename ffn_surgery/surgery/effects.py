@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 
 import torch
 from torch import nn
@@ -16,12 +15,6 @@ from ffn_surgery.runtime.device import fast_products
 from ffn_surgery.runtime.progress import progress
 from ffn_surgery.surgery.sensitivity import Calibration
 from ffn_surgery.surgery.site import Site
-
-
-def leading(batches: Sequence[Batch], tokens: float) -> Sequence[Batch]:
-    """The fewest that hold these tokens, and at least one."""
-    totals = accumulate(batch.tokens for batch in batches)
-    return batches[: 1 + sum(total < tokens for total in totals)]
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from ffn_surgery.models.load import Loader
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.device import fast_products
 from ffn_surgery.runtime.memory import RESIDENT_BYTES, available_memory
+from ffn_surgery.surgery.allocation import pilot_tokens
 from ffn_surgery.surgery.sensitivity import gradient_tokens
 from ffn_surgery.surgery.site import Estimate, Plan
 from ffn_surgery.surgery.taps import HELD_BYTES
@@ -72,9 +73,8 @@ def _products(
     replays, steps = 2 * body - mlps + blocks, 7 / 3 * blocks * options.epochs
     measured = RECIPE.effect_share * tokens
     if options.allocate:
-        widest = max((site.hidden for site in plan.sites), default=0)
-        pilot = min(tokens / 2, RECIPE.solve_rows_per_unit * widest)
-        measured, solves = pilot / 3, 2 * solves
+        pilot, measured = pilot_tokens(plan.sites, tokens)
+        solves *= 2
         tokens, passes = tokens + round(pilot), passes + 2 * pilot * (not even)
     passes += measured * (1 + len({site.layer for site in plan.sites}))
     return forward * passes + tokens * (replays + steps) + solves

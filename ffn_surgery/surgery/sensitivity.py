@@ -1,18 +1,16 @@
 """Which errors in an MLP's output change the model's predictions: by row, direction and unit."""
 
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ffn_surgery.data.batch import Batch, count_tokens
+from ffn_surgery.data.batch import Batch, count_tokens, leading
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.modeling_swiglu import module_at
 from ffn_surgery.recipe import RECIPE
@@ -178,9 +176,9 @@ def sensitivities(model: PreTrainedModel, on: Calibration) -> dict[Site, Sensiti
 def _measure(model: PreTrainedModel, on: Calibration) -> dict[Site, _Meter]:
     task, batches, sites, offload, world = on.task, on.batches, on.sites, on.offload, on.world
     tokens = gradient_tokens(count_tokens(batches), max(s.features for s in sites), task.even)
-    leading = 1 + bisect_left([*accumulate(batch.tokens for batch in batches)], tokens)
+    counted = len(leading(batches, tokens))
     mine = world.shard(range(len(batches)))
-    wanted = [index < leading or batches[index].padded for index in mine]
+    wanted = [index < counted or batches[index].padded for index in mine]
     store, generator = offload.weight_store(), torch.Generator().manual_seed(on.seed + world.rank)
     meters = {site: _Meter(site, task.even, store) for site in sites}
     with ExitStack() as stack, torch.enable_grad():
@@ -192,7 +190,7 @@ def _measure(model: PreTrainedModel, on: Calibration) -> dict[Site, _Meter]:
         for index, measured in zip(mine, wanted, strict=True):
             for meter in meters.values():
                 # Later batches are measured only to find their padding.
-                meter.counting = index < leading
+                meter.counting = index < counted
             if measured:
                 with spilling(model, offload):
                     predicted = task.predict(model, batches[index])

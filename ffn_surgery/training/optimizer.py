@@ -105,10 +105,8 @@ class Optimizer:
             return self._rules[name].update(gradient, number, earlier, own_floor)
 
         for name, rows in self._owners.updates(update):
-            if name in self._carried:
-                local(self._carried[name]).add_(rows, alpha=-rate * self._scales[name])
-            else:
-                local(self._weights[name]).add_(rows, alpha=-rate * self._scales[name])
+            target = self._carried.get(name, self._weights[name])
+            local(target).add_(rows, alpha=-rate * self._scales[name])
         self._round()
 
     def _round(self) -> None:

@@ -2,7 +2,7 @@
 
 An optimizer that whitens its steps holds the loss above its minimum by `rate / 4` times the sum of
 its gradients' deviations, whatever the curvature. The best rates of different models lie far apart,
-but that floor is much the same share of their losses.
+so the rate is chosen to make that floor a fixed share of the loss.
 """
 
 import math
