@@ -1,6 +1,7 @@
 """The commands as functions. Keywords are the command line's options, with underscores.
 
 Each takes `config=` (a YAML file, which keywords override) and raises SurgeryError on bad input.
+Each logs its verdict, and its result's `missed` lists any limits that it did not meet.
 torch is imported only once the options have been checked.
 """
 
@@ -40,7 +41,13 @@ def execute(command: str, options: Options) -> Any:
 
 
 def _call(command: str, **given: Any) -> Any:
-    return execute(command, COMMANDS[command].resolve(**given))
+    result = execute(command, options := COMMANDS[command].resolve(**given))
+    if result is not None:
+        from ffn_surgery.report.advice import closing_lines
+        from ffn_surgery.runtime.progress import log
+
+        log("\n".join(closing_lines(result, options)))
+    return result
 
 
 def inspect(model: PathLike, **options: Any) -> Inspection:
@@ -62,7 +69,7 @@ def recover(converted: PathLike, out: PathLike, **options: Any) -> Report:
 
 
 def evaluate(converted: PathLike, **options: Any) -> Evaluation:
-    """Compare a converted model with its original. `missed` lists the limits that it broke."""
+    """Compare a converted model with its original."""
     return _call("evaluate", converted=converted, **options)
 
 
@@ -74,6 +81,6 @@ def export(converted: PathLike, out: PathLike, **options: Any) -> Report:
 def run(config: PathLike | None = None, **options: Any) -> Report | Evaluation:
     """Convert, recover, evaluate and export, skipping what is finished.
 
-    If the evaluation misses a limit, nothing is exported and that evaluation is returned.
+    If a step misses a limit, nothing is exported and that step's result is returned.
     """
     return _call("run", config=config, **options)

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return _INTERRUPTED
     if is_main_process():
-        _print(result, as_json)
+        _print(result, options, as_json)
     return _LIMIT_MISSED if getattr(result, "missed", None) else 0
 
 
@@ -54,13 +54,16 @@ def _quieten_libraries() -> None:
         enable_progress_bars()
 
 
-def _print(result: Any, as_json: bool) -> None:
+def _print(result: Any, options: Options, as_json: bool) -> None:
+    from ffn_surgery.report.advice import closing_lines
     from ffn_surgery.report.terminal import show
 
+    closing = closing_lines(result, options)
     if as_json:
         print(result.model_dump_json(indent=2))
+        log("\n".join(closing))
     else:
-        show(result)
+        show(result, closing)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -86,10 +89,11 @@ def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> Non
     for name in positionals:
         parser.add_argument(name, metavar=name.upper(), help=fields[name].description)
     for name, field in fields.items():
-        if name not in positionals:
+        if name in options.option_names() - {*positionals}:
             unset = field.is_required() or field.default in (None, "", (), {})
             default = "" if unset else f" (default: {field.default})"
-            action: Any = "append" if isinstance(field.default, tuple | dict) else "store"
+            repeats = name == "data" or isinstance(field.default, tuple | dict)
+            action: Any = "append" if repeats else "store"
             parser.add_argument(
                 "--" + name.replace("_", "-"),
                 action=argparse.BooleanOptionalAction if field.annotation is bool else action,

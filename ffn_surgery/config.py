@@ -1,7 +1,6 @@
 """Every option, declared once. The flag, YAML key, help text and default all come from here."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -12,19 +11,18 @@ from pydantic import (
     Field,
     PrivateAttr,
     ValidationError,
+    model_validator,
 )
 
 from ffn_surgery.config_file import ConfigFile, PathLike, unknown_option
+from ffn_surgery.data_sources import DataSource, as_text, read_sources
 from ffn_surgery.errors import SurgeryError
 
 SHARD_SIZE = "5GB"
-
-
-def _as_text(value: object) -> object:
-    if not isinstance(value, str | os.PathLike):
-        return value
-    text = os.fspath(value)
-    return str(Path(text).expanduser()) if text.startswith("~/") else text
+# `data` fills it, so it is no option of its own.
+SOURCES = "sources"
+# At the top of a config file they are the test's. Elsewhere they would change what is made.
+_LIMITS = "max", "min"
 
 
 def _as_number(value: object) -> object:
@@ -43,10 +41,10 @@ def _as_limits(value: object) -> object:
     return {name.strip(): limit for name, _, limit in (str(item).partition("=") for item in items)}
 
 
-Texts = Annotated[tuple[Annotated[str, BeforeValidator(_as_text)], ...], BeforeValidator(_as_list)]
+Texts = Annotated[tuple[Annotated[str, BeforeValidator(as_text)], ...], BeforeValidator(_as_list)]
 Limits = Annotated[dict[str, float], BeforeValidator(_as_limits)]
 Count = Annotated[int, BeforeValidator(_as_number)]
-Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Location = Annotated[str, BeforeValidator(as_text), Field(min_length=1)]
 Out = Annotated[Location, Field(description="the folder to create; it must be new or empty")]
 Converted = Annotated[Location, Field(description="a converted model: a folder or a hub name")]
 
@@ -62,6 +60,10 @@ class Options(BaseModel):
     trust_remote_code: bool = Field(False, description="let the model's own code run")
 
     @classmethod
+    def option_names(cls) -> set[str]:
+        return cls.model_fields.keys() - {SOURCES}
+
+    @classmethod
     def resolve(cls, config: PathLike | None = None, **given: Any) -> Self:
         """Merge the defaults, a YAML file and the given values; the later wins."""
         return cls._merged(_read(config), {k: v for k, v in given.items() if v is not None})
@@ -69,14 +71,16 @@ class Options(BaseModel):
     @classmethod
     def _merged(cls, file: ConfigFile, given: dict[str, Any]) -> Self:
         command = next((name for name, options in COMMANDS.items() if options is cls), "")
-        shared = {name: value for name, value in file.shared.items() if name in cls.model_fields}
+        own = cls.option_names() - {*(() if command == "evaluate" else _LIMITS)}
+        shared = {name: value for name, value in file.shared.items() if name in own}
+        values = shared | file.sections.get(command, {}) | given
+        if stranger := next((name for name in values if name not in cls.option_names()), None):
+            raise unknown_option(stranger, sorted(cls.option_names()))
         try:
-            return cls(**shared | file.sections.get(command, {}) | given)
+            return cls(**values)
         except ValidationError as error:
             fault = error.errors()[0]
             name = str(fault["loc"][0])
-            if fault["type"] == "extra_forbidden":
-                raise unknown_option(name, list(cls.model_fields)) from None
             cause = "is missing" if fault["type"] == "missing" else f"is {fault['input']!r}"
             cure = f"{fault['msg']}: {cls.model_fields[name].description}."
             raise SurgeryError(f"`{name}` {cause}.", cure) from None
@@ -90,8 +94,10 @@ class DataOptions(Options):
     data: Location | None = Field(
         None,
         description="a text, CSV, TSV, JSON or Parquet file, a folder of them or of images or "
-        "audio, or a hub dataset; without it a causal language model writes its own text",
+        "audio, or a hub dataset; without it a causal language model writes its own text. May be "
+        "repeated, each as PATH or with settings, as PATH,weight=2,split=train",
     )
+    sources: tuple[DataSource, ...] = ()
     data_config: str | None = Field(None, description="the configuration of a hub dataset")
     split: str | None = Field(
         None,
@@ -122,8 +128,44 @@ class DataOptions(Options):
     device: str | None = Field(None, description="a torch device; by default a GPU if there is one")
     seed: int = Field(0, ge=0, lt=2**31, description="seed for sampling and shuffling")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_sources(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """One source is the command's own options. Of several, `data` is the first."""
+        if values.get("data") is None or values.get(SOURCES):
+            return values
+        sources = read_sources(values["data"])
+        if len(sources) == 1:
+            return values | sources[0].model_dump(exclude={"weight"}, exclude_none=True)
+        return values | {"data": sources[0].data if sources else None, SOURCES: sources}
+
+    def for_each_source(self) -> list[tuple[Self, float]]:
+        """The options that read it alone, and its weight."""
+        found = []
+        for each in self.sources:
+            own = each.model_dump(exclude={"weight"}, exclude_none=True)
+            found.append((self.model_copy(update=own | {SOURCES: ()}), each.weight))
+        return found or [(self, 1.0)]
+
+
+class LimitOptions(Options):
+    max: Limits = Field({}, description="the most that a metric may be: `kl=0.1`; may be repeated")
+    min: Limits = Field({}, description="the least: `accuracy_change=-0.01`; may be repeated")
+
+    @property
+    def limited(self) -> list[str]:
+        """The metrics that have a limit."""
+        return [*self.max, *self.min]
+
 
 class FitOptions(DataOptions):
+    breadth: float | None = Field(
+        None,
+        ge=0,
+        le=0.9,
+        description="the share of the tokens that probe what the data lacks; 0 for a model that "
+        "will only ever see its like",
+    )
     held_out_tokens: Count = Field(8192, ge=64, description="further tokens, kept for measuring")
     sample: Texts = Field(
         (),
@@ -168,8 +210,10 @@ class InspectOptions(FitOptions):
     )
 
 
-class ConvertOptions(InspectOptions):
-    """Replace each MLP with a SwiGLU block distilled from it."""
+class ConvertOptions(LimitOptions, InspectOptions):
+    """Replace each MLP with a SwiGLU block distilled from it. Given limits, find the narrowest
+    blocks that meet them.
+    """
 
     out: Out
     base_model: str | None = Field(
@@ -186,8 +230,8 @@ class ComparisonOptions(DataOptions):
     )
 
 
-class RecoverOptions(ComparisonOptions, FitOptions):
-    """Distil the original into a converted model, end to end."""
+class RecoverOptions(LimitOptions, ComparisonOptions, FitOptions):
+    """Distil the original into a converted model, end to end. Given limits, stop once they hold."""
 
     out: Out
     tokens: Count = Field(
@@ -203,7 +247,9 @@ class RecoverOptions(ComparisonOptions, FitOptions):
         gt=0,
         description="forward passes by each process in one step; by default more for more tokens",
     )
-    evaluations: int = Field(5, gt=0, description="times to measure the held-out loss")
+    evaluations: int = Field(
+        5, gt=0, description="times to measure the held-out loss; 20 by default with a limit"
+    )
     label_weight: float = Field(
         0.0, ge=0, le=1, description="the share of the loss that is on the data's own labels"
     )
@@ -230,7 +276,7 @@ class RecoverOptions(ComparisonOptions, FitOptions):
     ] = Field((), description="also log to tensorboard, wandb or mlflow; may be repeated")
 
 
-class EvaluateOptions(ComparisonOptions):
+class EvaluateOptions(LimitOptions, ComparisonOptions):
     """Compare a converted model with its original, or measure an unconverted model alone."""
 
     shuffles_shards: ClassVar[bool] = False
@@ -239,8 +285,6 @@ class EvaluateOptions(ComparisonOptions):
     tokens: Count = Field(
         524_288, ge=64, description="tokens to measure on; less data is used whole"
     )
-    max: Limits = Field({}, description="fail if a metric is higher: `kl=0.1`; may be repeated")
-    min: Limits = Field({}, description="fail if one is lower: `accuracy=0.9`; may be repeated")
 
 
 class ExportOptions(Options):
@@ -262,6 +306,7 @@ class ExportOptions(Options):
     )
     push_to_hub: str | None = Field(None, description="also upload it to this repository")
     public: bool = Field(False, description="let that repository be public")
+    allow_damaged: bool = Field(False, description="upload it even if it is badly damaged")
 
 
 class RunOptions(Options):
@@ -271,7 +316,7 @@ class RunOptions(Options):
 
     model: Location = Field(description="a hub name or a folder; a config's `model`")
     out: Out
-    data: Location | None = Field(None, description="what to convert and recover on")
+    data: Any = Field(None, description="what to convert and recover on; may be repeated")
     device: str | None = DataOptions.model_fields["device"]  # type: ignore[assignment]
     _steps: dict[str, Any] = PrivateAttr()
 
@@ -279,6 +324,13 @@ class RunOptions(Options):
     def steps(self) -> dict[str, Any]:
         """Each command's options, in order. Their `converted` and `out` are still to be set."""
         return self._steps
+
+    def stopped_at(self, command: str) -> Options:
+        """As if that step had been run alone, and had the data that the job trains on."""
+        made = "converted" if command == "convert" else "recovered"
+        out = self.out if command == "export" else f"{self.out.rstrip('/')}.work/steps/{made}"
+        step: Options = self._steps["convert" if command == "convert" else "recover"]
+        return step.model_copy(update={"out": out})
 
     @classmethod
     def _merged(cls, file: ConfigFile, given: dict[str, Any]) -> Self:
@@ -305,5 +357,5 @@ COMMANDS: dict[str, type[Options]] = {
 
 
 def _read(path: PathLike | None) -> ConfigFile:
-    options = {name for command in COMMANDS.values() for name in command.model_fields}
+    options = {name for command in COMMANDS.values() for name in command.option_names()}
     return ConfigFile.read(path, COMMANDS, sorted(options))

@@ -47,6 +47,8 @@ class Recipe:
 
     # DATA. Short windows show more documents for the same tokens, and cost less.
     short_windows: tuple[tuple[int, float], ...] = (128, 0.45), (256, 0.35)
+    # Training sees many more, and attention over long ones would be most of a small model's step.
+    training_windows: tuple[tuple[int, float], ...] = (128, 0.45), (256, 0.47)
     # Tokens of one document are alike, so windows are picked from a text several times too long.
     text_surplus: int = 7
     largest_text_surplus: int = 3_000_000
@@ -70,6 +72,19 @@ class Recipe:
     garbled_share: float = 0.3
     # As in the pretraining of masked language models.
     masked_share: float = 0.15
+
+    # BREADTH. The share of the tokens that probe what the data lacks.
+    convert_breadth: float = 0.125
+    recover_breadth: float = 0.2
+    # Openings reach the usual languages surely, and neighbours whatever else a model knows.
+    openings_share: float = 0.5
+    prompt_neighbours: int = 8
+    row_neighbours: int = 24
+    most_leads: int = 4096
+    # Writing a token costs more than training on it.
+    probing_passes: int = 4
+    # A source with a small weight still holds out this share, so that its figures mean something.
+    least_held_out_share: float = 0.25
 
     # SENSITIVITY. A confident model's Fisher metric rests on a few examples. Softening spreads it.
     fisher_temperature: float = 2.0
@@ -112,6 +127,14 @@ class Recipe:
     effect_share: float = 1 / 64
     # A smaller predicted gain is within the error of so few tokens.
     allocation_worth_telling: float = 0.15
+
+    # A QUALITY BUDGET. The search chooses by the held-out rows, so it leaves some of a limit spare.
+    budget_aim: float = 0.9
+    narrowest_budget_share: float = 0.125
+    # The rough conversion counts as this share of the budget, against what is measured later.
+    budget_prior: float = 0.2
+    most_block_trials: int = 4
+    pilot_corrects: bool = False
 
     # REFINEMENT. Each rate is relative to the scale of what it moves, so one set serves all models.
     gate_rate: float = 0.01

@@ -1,31 +1,41 @@
 """`convert`: plan, read the data, distil layer by layer, measure, save."""
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from ffn_surgery.commands.inspect import planned
+from ffn_surgery.commands.surgery import operate
 from ffn_surgery.config import ConvertOptions
-from ffn_surgery.data.batch import count_tokens, leading
+from ffn_surgery.data.batch import Sample, count_tokens
 from ffn_surgery.data.dataset import StreamConfig
-from ffn_surgery.data.history import UsedRows
 from ffn_surgery.data.prefetch import spare_workers
 from ffn_surgery.data.stream import Stream
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.evaluation.compare import compare, outputs
+from ffn_surgery.evaluation.assess import Apart, on_probes, on_sources
+from ffn_surgery.evaluation.compare import values_of
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.exporting.row_records import RowRecords
 from ffn_surgery.exporting.save import save
 from ffn_surgery.exporting.targets import TARGETS
-from ffn_surgery.fit.block import ERRORS, Fitted
 from ffn_surgery.models.load import Loader, weights_sha256
 from ffn_surgery.models.source import Source
 from ffn_surgery.models.streaming import streaming_if_needed
 from ffn_surgery.recipe import RECIPE
-from ffn_surgery.report.schema import Origin, Report, SideBySide, Stage, new_run_id, provenance
+from ffn_surgery.report import limits
+from ffn_surgery.report.schema import (
+    Metrics,
+    Origin,
+    Report,
+    Stage,
+    new_run_id,
+    provenance,
+)
+from ffn_surgery.report.shown import describe, side_by_side
 from ffn_surgery.runtime.device import choose_device, fast_products
 from ffn_surgery.runtime.distributed import ONE_PROCESS, World, launched_processes, processes_here
 from ffn_surgery.runtime.identity import identity
@@ -34,16 +44,11 @@ from ffn_surgery.runtime.offload import Offload
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.runtime.step_cache import StepCache
-from ffn_surgery.surgery.allocation import allocate, allocated_widths
-from ffn_surgery.surgery.distil import distil
-from ffn_surgery.surgery.effects import output_effects
 from ffn_surgery.surgery.estimate import estimate, least_disk
 from ffn_surgery.surgery.plan import least_tokens, require_sites
 from ffn_surgery.surgery.sensitivity import Calibration
-from ffn_surgery.surgery.site import BlockFit, Site
 from ffn_surgery.surgery.verify import check_mlps
-from ffn_surgery.tasks.choose import choose_task
-from ffn_surgery.tasks.samples import Sample
+from ffn_surgery.tasks.choose import choose_tasks
 from ffn_surgery.training.launch import joined
 
 
@@ -56,6 +61,7 @@ def run(options: ConvertOptions) -> Report:
 
 def _convert(options: ConvertOptions, device: torch.device, world: World) -> Report:
     started = time.monotonic()
+    limits.require_known(options)
     source = Source.locate(options.model, options.revision, options.trust_remote_code)
     if source.is_converted:
         raise SurgeryError(
@@ -66,15 +72,22 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
     loader = Loader(source)
     plan, options = planned(loader, options)
     require_sites(plan)
-    task = choose_task(loader, options)
+    task = next(iter(tasks := choose_tasks(loader, options)))
     memory = (options.memory or available_memory()) // processes_here()
     cost = estimate(plan, loader, options.model_copy(update={"memory": memory}), device)
     offload = Offload(output.work, cost.weights_on_disk)
     cache, workers = StepCache(output.finished_steps, world), spare_workers(device, world)
-    where = {"world": world, "workers": workers, "folder": output.work, "cache": cache}
-    stream = Stream(StreamConfig.of(options, "convert", least_tokens(plan), **where), {task: 1})
+    where: dict[str, Any] = {
+        "world": world,
+        "workers": workers,
+        "folder": output.work,
+        "cache": cache,
+    }
+    breadth = RECIPE.convert_breadth if options.breadth is None else options.breadth
+    how = where | {"breadth": breadth, "scored": limits.need_labels(options)}
+    stream = Stream(StreamConfig.of(options, "convert", least_tokens(plan), **how), tasks)
 
-    def fit(samples: list[Sample]) -> tuple[PreTrainedModel, Dtypes, Report, UsedRows]:
+    def fit(samples: list[Sample]) -> tuple[PreTrainedModel, Dtypes, Report]:
         original = loader.model(device, offload)
         dtypes = loader.dtypes(original)
         check_mlps(original, loader.probe.inputs, plan.sites)
@@ -94,33 +107,39 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
         for batch in data.batches:
             cache.depends_on(batch.load())
         on = Calibration(task, data.batches, plan.sites, options.seed, offload, cache, world)
-        final = plan
-        if options.allocate:
-            final = plan.with_widths(allocated_widths(original, on, dtypes))
-        model, fits = distil(original, replace(on, sites=final.sites), dtypes, options.epochs)
-        blocks = _of_blocks(original, fits, on, options.allocate)
+
+        def on_data(model: nn.Module) -> Metrics:
+            return values_of(on_sources(model, original, stream.measured, world))
+
+        def assess(model: nn.Module) -> tuple[Metrics, list[Apart]]:
+            return on_probes(task, model, original, stream.probes, on_data(model), world)
+
+        measure = (lambda model: assess(model)[0]) if limits.need_probes(options) else on_data
+        model, widths, blocks = operate(original, on, dtypes, options, measure)
+        final = plan.with_widths(widths)
         model = TARGETS[plan.format].model(model, final, loader.probe.inputs, dtypes)
+        after, apart = assess(model)
+        old, new = (describe(task, each, samples, apart) for each in (original, model))
         stage = Stage(
             command="convert",
             run_id=new_run_id(),
             processes=world.size,
             tokens=count_tokens(data.batches),
             held_out_tokens=count_tokens(data.held_out),
-            after=compare(task, model, original, data.held_out, world),
+            after=after,
+            missed=limits.missed(after, options),
             recipe=asdict(RECIPE),
-            samples=SideBySide.of(
-                samples, *(outputs(task, each, samples) for each in (original, model))
-            ),
             seconds=time.monotonic() - started,
+            **side_by_side(samples, apart, old, new),
             **blocks,
             **stream.account(),
             **provenance(options),
         )
-        return model, dtypes, Report(origin=origin, plan=final, stages=(stage,)), data.rows
+        return model, dtypes, Report(origin=origin, plan=final, stages=(stage,))
 
-    def finish(model: PreTrainedModel, dtypes: Dtypes, report: Report, rows: UsedRows) -> Report:
+    def finish(model: PreTrainedModel, dtypes: Dtypes, report: Report) -> Report:
         report = save(model, loader, report, dtypes, output, offload=offload)
-        RowRecords(output.work).write(report.last_fit.run_id, rows)
+        RowRecords(output.work).write(report.last_fit.run_id, stream.rows)
         output.publish(source.folder)
         cache.discard()
         return report
@@ -133,23 +152,3 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
         with streaming_if_needed(device, 4 * (plan.parameters_before + plan.block_parameters)):
             fitted = fit(samples)
         return world.on_main(lambda: finish(*fitted))
-
-
-def _of_blocks(
-    original: PreTrainedModel, fits: dict[Site, Fitted], on: Calibration, is_allocated: bool
-) -> dict[str, Any]:
-    """The fields that a report gives the blocks. Once they are allocated, the wide ones mostly undo
-    the others' errors, so their effects alone would mislead.
-    """
-    effects, gain, blocks = dict[Site, float](), None, []
-    if not is_allocated:
-        # The last rows are those that the fits validate on.
-        few = leading(on.batches[::-1], RECIPE.effect_share * count_tokens(on.batches))
-        effects = output_effects(original, fits, replace(on, batches=few))
-        gain = allocate(fits, effects).gain
-    for site, fit in fits.items():
-        if fit.refined_error >= fit.solved_error:
-            log(f"Refining did not help {site.first}, so its gating adds nothing. Use more tokens.")
-        errors = {name: getattr(fit, name) for name in ERRORS}
-        blocks.append(BlockFit(path=site.first, effect=effects.get(site), **errors))
-    return {"blocks": tuple(blocks), "allocation_gain": gain}

@@ -7,16 +7,18 @@ from ffn_surgery.data.history import History
 from ffn_surgery.data.prefetch import spare_workers
 from ffn_surgery.data.stream import Stream
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.evaluation.compare import measure
+from ffn_surgery.evaluation.assess import on_probes, on_sources
 from ffn_surgery.exporting.converted import Converted
 from ffn_surgery.models.load import Loader, weights_sha256
 from ffn_surgery.models.source import Source
 from ffn_surgery.report import doubts
-from ffn_surgery.report.metrics import missed, require_known
+from ffn_surgery.report.limits import missed, require_known
 from ffn_surgery.report.schema import Evaluation, provenance
+from ffn_surgery.report.shown import describe, side_by_side
 from ffn_surgery.runtime.device import choose_device
+from ffn_surgery.runtime.distributed import ONE_PROCESS
 from ffn_surgery.runtime.progress import log, progress
-from ffn_surgery.tasks.choose import choose_task
+from ffn_surgery.tasks.choose import choose_tasks
 
 # Writing text is slow, and a model's own text has no published figure to match.
 _GENERATED_TOKENS = 32_768
@@ -33,14 +35,14 @@ def run(options: EvaluateOptions) -> Evaluation:
     converted = Converted.of(source) if source.is_converted else None
     original_loader = converted and converted.find_original(options.original)
     loader = converted.loader if converted else Loader(source)
-    task = choose_task(loader, options)
+    task = next(iter(tasks := choose_tasks(loader, options)))
     history = converted.row_records.history(converted.report) if converted else History()
     tokens = options.tokens
     if not options.data and "tokens" not in options.model_fields_set:
         tokens = _GENERATED_TOKENS
     config = StreamConfig("evaluate", tokens, history=history, workers=spare_workers(device))
 
-    with Stream(config, {task: 1}) as stream:
+    with Stream(config, tasks) as stream:
         original = None
         if converted and original_loader:
             original = original_loader.model(device)
@@ -48,9 +50,13 @@ def run(options: EvaluateOptions) -> Evaluation:
         model = loader.model(device)
         batches = stream.start(model if original is None else original).batches
         with progress("Evaluating", len(batches)) as advance:
-            statistics = measure(task, model, original, batches, advance=advance)
+            statistics = on_sources(model, original, stream.measured, ONE_PROCESS, advance)
+        metrics, differences = {name: each.value for name, each in statistics.items()}, ()
+        if original is not None:
+            metrics, apart = on_probes(task, model, original, stream.probes, metrics)
+            old, new = (describe(task, each, (), apart) for each in (original, model))
+            differences = side_by_side((), apart, old, new)["differences"]
 
-    metrics = {name: each.value for name, each in statistics.items()}
     metrics["parameters"] = model.num_parameters()
     if original is not None:
         metrics["original_parameters"] = original.num_parameters()
@@ -68,6 +74,7 @@ def run(options: EvaluateOptions) -> Evaluation:
         labelled=sum(label is not None for batch in batches for label in batch.labels),
         metrics=metrics,
         intervals={name: span for name, each in statistics.items() if (span := each.interval())},
+        differences=differences,
         missed=missed(metrics, options),
         weights_sha256=sha256,
         overlap_checked=is_ours and (history.is_whole or not options.data),

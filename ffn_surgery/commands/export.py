@@ -15,6 +15,7 @@ from ffn_surgery.exporting.save import save
 from ffn_surgery.models.load import weights_sha256
 from ffn_surgery.models.source import Source
 from ffn_surgery.report.schema import Evaluation, Report, Stage, provenance
+from ffn_surgery.report.verdict import verdict_on
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.training.checkpoints import Checkpoint, Start
@@ -60,6 +61,8 @@ def run(options: ExportOptions) -> Report:
                 evaluation=evaluation,
                 **provenance(options),
             )
+            if repository and not options.allow_damaged:
+                _require_undamaged(report.followed_by(stage))
             dtypes = Dtypes(dtype, are_imposed=True) if dtype else loader.dtypes(model)
             how = dtypes, output, options.max_shard_size, offload
             report = save(model, loader, report.followed_by(stage), *how)
@@ -71,6 +74,15 @@ def run(options: ExportOptions) -> Report:
             RowRecords(output.work).copy_from(records, report)
         output.publish(original)
     return report
+
+
+def _require_undamaged(report: Report) -> None:
+    if (verdict := verdict_on(report)) and verdict.is_damaged:
+        raise SurgeryError(
+            f"This model is badly damaged ({verdict.figure}), so it is not uploaded.",
+            "Run `recover` on it, or convert with a limit such as --max kl=0.1. To upload it as it "
+            "is, with a warning on its card, give --allow-damaged.",
+        )
 
 
 def _test(path: Path, report: Report) -> Evaluation:

@@ -30,11 +30,18 @@ def run(options: InspectOptions) -> Inspection:
 
 def planned[Given: InspectOptions](loader: Loader, options: Given) -> tuple[Plan, Given]:
     """The plan, and the options with the budget that suits the model."""
-    if options.allocate and options.format not in ("auto", CUSTOM):
+    is_limited = bool(getattr(options, "limited", ()))
+    uneven = "A limit" if is_limited else "--allocate" if options.allocate else None
+    if uneven and options.format not in ("auto", CUSTOM):
         raise SurgeryError(
-            f"--allocate gives each block a width of its own, and --format {options.format} has "
+            f"{uneven} gives each block a width of its own, and --format {options.format} has "
             "one for all.",
             "Leave out one of the two.",
+        )
+    if is_limited and (options.width or options.allocate):
+        raise SurgeryError(
+            "A limit chooses the widths, and so does --width or --allocate.",
+            "Leave out one of the two. To check a limit on given widths, give it to `evaluate`.",
         )
     choices = options.include, options.exclude, options.width, options.gate
     plan = make_plan(loader.skeleton, loader.probe, *choices)
@@ -43,4 +50,4 @@ def planned[Given: InspectOptions](loader: Loader, options: Given) -> tuple[Plan
     two_stacks = loader.config.is_encoder_decoder and "input_ids" in loader.probe.inputs
     if two_stacks and "tokens" not in options.model_fields_set:
         options = options.model_copy(update={"tokens": 2 * options.tokens})
-    return for_target(plan, loader, CUSTOM if options.allocate else options.format), options
+    return for_target(plan, loader, CUSTOM if uneven else options.format), options

@@ -7,27 +7,38 @@ from ffn_surgery.config import RecoverOptions
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.exporting.converted import Converted
 from ffn_surgery.exporting.output import Output
+from ffn_surgery.report.limits import require_known
 from ffn_surgery.report.schema import Report
 from ffn_surgery.runtime.progress import log
-from ffn_surgery.tasks.choose import choose_task
+from ffn_surgery.tasks.choose import choose_tasks
 from ffn_surgery.training.checkpoints import Checkpoints, require_own_checkpoints
 from ffn_surgery.training.finish import finish
 from ffn_surgery.training.launch import joined
 from ffn_surgery.training.metrics import require_own_log, require_trackers
 from ffn_surgery.training.recovery import Recovery
 
+_EVALUATIONS_WITH_A_LIMIT = 20
+
 
 def run(options: RecoverOptions) -> Report:
     started = time.monotonic()
+    require_known(options)
+    if options.limited and "evaluations" not in options.model_fields_set:
+        options = options.model_copy(update={"evaluations": _EVALUATIONS_WITH_A_LIMIT})
     if options.control and not options.label_weight:
         raise SurgeryError(
             "--control needs labels: distilled from itself, the original would stay as it is.",
             "Give both runs a --label-weight, or compare with the original as it is.",
         )
+    if options.breadth and options.label_weight:
+        raise SurgeryError(
+            "What probes beyond the data has no labels to train on.",
+            "Leave out --breadth or --label-weight.",
+        )
     converted = Converted.open(options.converted, options)
     original = converted.find_original(options.original)
     output = Output.checked(options.out, converted.loader.source, original.source)
-    task = choose_task(converted.loader, options)
+    tasks = choose_tasks(converted.loader, options)
 
     with (
         joined(options.device, options.tracker, output.work) as cluster,
@@ -37,15 +48,17 @@ def run(options: RecoverOptions) -> Report:
         require_trackers(options.tracker, cluster)
         checkpoints = Checkpoints(output.checkpoints, cluster.world, options.keep_checkpoints)
         recovery = Recovery(
-            options, converted, original, task, output, cluster, checkpoints, started
+            options, converted, original, tasks, output, cluster, checkpoints, started
         )
-        state, samples = recovery.run()
+        state, samples, apart = recovery.run()
         # The models' hooks hold them in cycles, and the export needs the room.
         gc.collect()
-        if not state.best_step:
+        if options.limited and not state.step:
+            log("The model meets the limits as it is.")
+        elif not state.best_step:
             log("No step beat the starting model, so it is kept. " + _what_to_try(options))
 
-        return cluster.world.on_main(lambda: finish(recovery, state, samples))
+        return cluster.world.on_main(lambda: finish(recovery, state, samples, apart))
 
 
 def _what_to_try(options: RecoverOptions) -> str:

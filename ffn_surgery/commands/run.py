@@ -10,14 +10,14 @@ from ffn_surgery.exporting.hub import Repository
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.models.load import Loader
 from ffn_surgery.models.source import Source
-from ffn_surgery.report.metrics import require_known
+from ffn_surgery.report.limits import require_known
 from ffn_surgery.report.schema import Evaluation, Report
 from ffn_surgery.runtime.progress import is_main_process, log
-from ffn_surgery.tasks.choose import choose_task
+from ffn_surgery.tasks.choose import choose_tasks
 
 
 def run(options: RunOptions) -> Report | Evaluation | None:
-    """The report, or the evaluation if that missed a limit. Only the first process has either."""
+    """The report, or the result of a step that missed a limit. The first process has either."""
     steps = Steps(options)
     if not steps.is_finished("export"):
         _check_later_steps(steps)
@@ -30,6 +30,11 @@ def run(options: RunOptions) -> Report | Evaluation | None:
 def _take(steps: Steps) -> Report | Evaluation | None:
     for command, work in (("convert", convert.run), ("recover", recover.run)):
         steps.take(command, work)
+        done = steps.options[command]
+        if done.limited and steps.is_finished(command):
+            report = Converted.open(done.out, steps.options["export"]).report
+            if report.missed:
+                return report
     if not is_main_process():
         return None
     if not steps.is_finished("export"):
@@ -58,10 +63,10 @@ def _check_later_steps(steps: Steps) -> None:
     Output.checked(options["export"].out, source)
     if options["recover"].control:
         raise SurgeryError("`run` cannot make a control.", "Use `recover --control` for that.")
-    require_known(options["evaluate"])
     loader = Loader(source)
     for later in (options["recover"], options["evaluate"]):
-        task = choose_task(loader, later)
-        if later.data and (is_local(later.data) or is_main_process()):
-            open_table(later, bool(task.media), prose=task.packs_text)
+        require_known(later)
+        for task in choose_tasks(loader, later):
+            if (data := task.options.data) and (is_local(data) or is_main_process()):
+                open_table(task.options, bool(task.media), prose=task.packs_text)
     Repository.checked(options["export"], first.model)

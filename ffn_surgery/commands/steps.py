@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from ffn_surgery.config import RunOptions
+from ffn_surgery.config import SOURCES, RunOptions
 from ffn_surgery.data.sources import may_share_rows
 from ffn_surgery.errors import SurgeryError, explained, read_versioned
 from ffn_surgery.exporting.output import Output, locked
@@ -122,6 +122,8 @@ class Steps:
 
     def _local_paths(self, command: str) -> dict[str, Path]:
         given = {name: getattr(self.options[command], name, None) for name in ("model", "data")}
+        sources = getattr(self.options[command], SOURCES, ())
+        given |= {f"source {n}": each.data for n, each in enumerate(sources[1:], 2)}
         return {name: Path(path) for name, path in given.items() if path and Path(path).exists()}
 
     def _described(self, command: str) -> dict[str, Any]:

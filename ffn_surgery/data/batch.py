@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -104,6 +104,21 @@ class Batch:
             return outputs.flatten(0, -2)
         outputs = outputs[:, -self.mask.shape[1] :]
         return outputs.flatten(0, 1) if self.mask.all() else outputs[self.mask.to(outputs.device)]
+
+
+class Sample(NamedTuple):
+    """An input whose outputs a report may show."""
+
+    shown: str
+    example: Example
+
+
+class Probe(NamedTuple):
+    """One input of the kind `name`. `sample` shows it, given the number of its worst prediction."""
+
+    name: str
+    batch: Batch
+    sample: Callable[[int], Sample | None]
 
 
 def count_tokens(parts: Iterable[Batch | Example]) -> int:

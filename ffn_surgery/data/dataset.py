@@ -2,15 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ffn_surgery.config import FitOptions
-from ffn_surgery.data.batch import Batch, Example, count_tokens
+from ffn_surgery.data.batch import Batch, Example, Probe, count_tokens
 from ffn_surgery.data.encoder import Encoder, Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.history import Digests, History, UsedRows
@@ -33,7 +34,11 @@ class StreamConfig:
     """What a command wants of its data. Each `purpose` draws a different sample.
 
     With `round_tokens`, the budget comes in rounds of that size. The data is gone over
-    `passes` times at most. Rows wait in `folder`, and text that a model wrote in `cache`.
+    `passes` times at most. `breadth` is the share of the tokens that probe what it lacks.
+    It is trained on its labels if `labelled`, and measured on them if `scored`. `short_windows` are
+    as in `windows`.
+
+    Rows wait in `folder`, and text that a model wrote in `cache`.
     """
 
     purpose: str
@@ -42,7 +47,10 @@ class StreamConfig:
     least_tokens: int = 1
     round_tokens: int | None = None
     passes: float = 1
+    breadth: float = 0
     labelled: bool = False
+    scored: bool = False
+    short_windows: Sequence[tuple[int, float]] | None = None
     history: History = field(default_factory=History)
     world: World = ONE_PROCESS
     workers: int = 0
@@ -124,16 +132,22 @@ class Dataset(ABC):
     def __init__(self, task: Encoder, config: StreamConfig, folder: Path) -> None:
         self.task, self.options, self.config, self.folder = task, task.options, config, folder
         self.world, self.history, self.left_out = config.world, config.history, LeftOut()
-        self.name, self.layout = public_name(self.options.data or ""), Layout(("text",))
+        self.name = public_name(self.options.data or "")
         self.fingerprint: str | None = None
         # Of what is measured: a test set, or else the held-out rows.
         self.fitted_share = 0.0
         self.held_out: list[Example] = []
+        # Those of the first round, once it is read.
+        self.used = UsedRows()
         self._sampler: Sampler | None = None
         self._ahead: Iterator[Encoded] | None = None
         self._end = 0
         # Closing it stops the workers.
         self.loaders = ExitStack()
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(("text",))
 
     @abstractmethod
     def read(self) -> None:
@@ -152,6 +166,14 @@ class Dataset(ABC):
     @abstractmethod
     def _unfitted(self, history: History) -> Screen: ...
 
+    def probes(self, model: Any, tokens: int) -> list[Probe]:
+        """After the first round."""
+        return self.task.probes(model, (), self.layout, tokens)
+
+    def salt(self, *parts: object) -> str:
+        """What a random choice follows from."""
+        return " ".join(map(str, (self.config.purpose, self.options.seed, *parts)))
+
     def progress(self, end: int) -> tuple[float, Fingerprint]:
         """Text that the original writes has no end, and no fingerprint but the original's own."""
         if not (sampler := self._sampler):
@@ -159,7 +181,7 @@ class Dataset(ABC):
         return self.world.on_main(lambda: sampler.progress(end))
 
     def _sample(self, candidates: Iterable[Candidate], tokens: int) -> Sampler:
-        config, salt = self.config, f"{self.config.purpose} {self.options.seed}"
+        config, salt = self.config, self.salt()
         at_first = config.tokens_in(0) + config.held_out_tokens
         enough = math.inf if is_local(self.options.data or "") else at_first
         sampler = Sampler(candidates, salt, tokens, enough, config.passes, config.folder)
@@ -267,6 +289,6 @@ class Dataset(ABC):
 
     def _too_small(self, tokens: int) -> str:
         return (
-            f"The data is too small for a sound result: it has {tokens:,} tokens once repeats "
-            f"are left out, and at least {self.config.least_tokens:,} are needed."
+            f"{self.options.data} is too small for a sound result: it has {tokens:,} tokens once "
+            f"repeats are left out, and at least {self.config.least_tokens:,} are needed."
         )

@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Generator
 
 from ffn_surgery.config import DataOptions
-from ffn_surgery.data.batch import Batch, Example
+from ffn_surgery.data.batch import Batch, Example, Probe
 from ffn_surgery.data.columns import Columns
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.labels import LabelColumn
+from ffn_surgery.runtime.distributed import World
+from ffn_surgery.runtime.step_cache import StepCache
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,16 @@ class Layout:
     @property
     def inputs(self) -> list[str]:
         return [*self.texts, *self.media.values(), *self.tensors]
+
+
+class Wanted(NamedTuple):
+    """So many probing tokens, which follow from `salt`. Written ones may serve `passes` times."""
+
+    tokens: int
+    passes: int
+    salt: str
+    writers: World
+    cache: StepCache
 
 
 class Encoder(ABC):
@@ -67,6 +79,21 @@ class Encoder(ABC):
     @abstractmethod
     def check(self, model: Any, batches: Sequence[Batch]) -> None:
         """Find now what would fail late."""
+
+    @abstractmethod
+    def probing(
+        self, model: Any, data: Sequence[Batch], layout: Layout, wanted: Wanted
+    ) -> list[Batch]:
+        """Batches to fit on, unlike those of the `data`."""
+
+    @abstractmethod
+    def probes(
+        self, model: Any, examples: Sequence[Example], layout: Layout, tokens: int
+    ) -> list[Probe]:
+        """Inputs to measure on, unlike the `examples`."""
+
+    def can_be_probed(self, layout: Layout) -> bool:
+        return True
 
     def layout(self, columns: Columns, labelled: bool) -> Layout:
         return Layout(("text",))

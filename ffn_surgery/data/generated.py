@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ from ffn_surgery.runtime.progress import progress
 
 # Decoding is bound by reading the weights, so it wants many more rows than a forward pass has.
 _BATCHES_AT_ONCE = 12
+# Pads a prompt that is shorter than others.
+FREE = -1
+
+# Gives these many rows of ids.
+type Prompts = Callable[[int, torch.Generator], Tensor]
 
 
 def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
@@ -27,36 +33,52 @@ def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def sample_tokens(model: Any, task: Encoder, tokens: int, salt: str, world: World) -> Tensor:
-    """A stream of samples from the model's own distribution, the same for any world size."""
+    """A stream of samples from the model's own distribution."""
     tokenizer, length = task.tokenizer, min(RECIPE.generated_length, task.length)
     starts = *task.opening, tokenizer.eos_token_id, tokenizer.bos_token_id, 0
     start = next(token for token in starts if token is not None)
     vocabulary = min(len(tokenizer), model.config.get_text_config().vocab_size)
-    samples = math.ceil(tokens / length)
+
+    def prompts(rows: int, generator: torch.Generator) -> Tensor:
+        # A random first word spreads the samples over more topics than the model would choose.
+        first = torch.randint(vocabulary, (rows, 1), generator=generator)
+        return torch.cat([torch.full_like(first, start), first], 1)
+
+    samples = continued(model, task, prompts, math.ceil(tokens / length), salt, world)
+    return samples.flatten()[:tokens]
+
+
+def continued(
+    model: Any, task: Encoder, prompts: Prompts, samples: int, salt: str, world: World
+) -> Tensor:
+    """At least these many samples, in rows of one length. They are the same for any world size."""
+    length = min(RECIPE.generated_length, task.length)
     rounds = math.ceil(samples / max(1, _BATCHES_AT_ONCE * task.options.batch_tokens // length))
     rows = math.ceil(samples / rounds)
 
     def write(round_: int) -> Tensor:
         seed = int.from_bytes(hashlib.sha256(f"{salt} {round_}".encode()).digest()[:7])
         generator = torch.Generator().manual_seed(seed)
+        given = prompts(rows, generator).to(model.device)
+        # Prompts differ in length, so the rest of a longer one is fed as if it were drawn.
+        shared = given[:, (given != FREE).all(0)]
+        steps = length - shared.shape[1]
 
         def force_a_draw(ids: Tensor, logits: Tensor) -> Tensor:
-            advance(1)
-            chosen = draw(logits, generator)[:, None]
-            return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
+            advance(1 / steps)
+            chosen = draw(logits, generator)
+            if (at := ids.shape[1]) < given.shape[1]:
+                chosen = chosen.where(given[:, at] == FREE, given[:, at])
+            return logits.fill_(-torch.inf).scatter_(1, chosen[:, None], 0.0)
 
-        # A random first word spreads the samples over more topics than the model would choose.
-        first = torch.randint(vocabulary, (rows, 1), generator=generator)
-        prompt = torch.cat([torch.full_like(first, start), first], 1).to(model.device)
-        mask = torch.ones_like(prompt)
-        return generate(model, prompt, attention_mask=mask, logits_processor=[force_a_draw]).cpu()
+        model.generation_config = GenerationConfig(max_new_tokens=steps, use_cache=True)
+        mask = torch.ones_like(shared)
+        return generate(model, shared, attention_mask=mask, logits_processor=[force_a_draw]).cpu()
 
     # The checkpoint's settings (penalties, beams, stop tokens) would bias or cut the samples.
     settings = model.generation_config
-    model.generation_config = GenerationConfig(max_new_tokens=length - 2, use_cache=True)
     try:
-        steps = len(world.shard(range(rounds))) * (length - 2)
-        with progress("Sampling text", steps) as advance:
-            return torch.cat(world.map(write, range(rounds))).flatten()[:tokens]
+        with progress("Sampling text", len(world.shard(range(rounds)))) as advance:
+            return torch.cat(world.map(write, range(rounds)))
     finally:
         model.generation_config = settings

@@ -64,7 +64,7 @@ class UsedRows:
 
 
 class Earlier(NamedTuple):
-    """A stage that read data. Its `rows` are None if their record is not at hand."""
+    """One source that a stage read. Its `rows` are None if their record is not at hand."""
 
     fingerprint: str | None
     held_out_tokens: int
@@ -97,6 +97,9 @@ class History:
     def knows_rows_of(self, fingerprint: str) -> bool:
         """Then more can be measured than that start: any row that was not fitted."""
         return all(stage.rows for stage in self.stages if stage.fingerprint == fingerprint)
+
+    def plus(self, stages: Iterable[Earlier]) -> "History":
+        return History([*self.stages, *stages])
 
     def of_other_data(self, fingerprint: str) -> "History":
         return History([stage for stage in self.stages if stage.fingerprint != fingerprint])

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ffn_surgery.data.batch import Batch, Example, alike, collate, count_tokens
+from ffn_surgery.data.batch import Batch, Example, Probe, alike, collate, count_tokens
 from ffn_surgery.data.columns import why_blank
 from ffn_surgery.data.dataset import (
     CANNOT_ENCODE,
@@ -24,6 +24,7 @@ from ffn_surgery.data.dataset import (
     digests_of,
     examples_of,
 )
+from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.history import History, UsedRows, cell_digest
 from ffn_surgery.data.labels import LabelColumn
@@ -38,6 +39,7 @@ from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.distributed import World
 from ffn_surgery.runtime.progress import log, progress
 
+_CANNOT_WRITE = "The original cannot write targets", "Give --target-column."
 _BAD_LABEL = "their label is not one of the model's"
 # A recovery skips these many stray labels. With more, the column has been misread.
 _STRAY_SHARE = 0.01
@@ -46,12 +48,18 @@ _LONGEST_TEXT = 1024
 
 
 class RowDataset(Dataset):
+    @cached_property
+    def layout(self) -> Layout:
+        labelled = self.config.labelled
+        return self.world.on_main(lambda: self.task.layout(self._table.columns, labelled))
+
     def read(self) -> None:
         task, config, world = self.task, self.config, self.world
-        self.layout = world.on_main(lambda: task.layout(self._table.columns, config.labelled))
         # A model that predicts tokens trains on the targets that its batches have anyway.
         trains = config.labelled and not task.predicts_tokens
-        scores = config.is_test and not (self.layout.tensors and task.reads_target)
+        scores = (config.is_test or config.scored) and not (
+            self.layout.tensors and task.reads_target
+        )
         wants_labels, self._has_labels = bool(self.layout.target) and (trains or scores), False
         labels, distinct = LabelColumn(), set[bytes]()
         candidates = self._candidates(labels if wants_labels else None, distinct)
@@ -72,6 +80,7 @@ class RowDataset(Dataset):
         if faults := [each.label for part in parts for each in part if _is_stray(each)]:
             self._do_without_labels(faults[0])
             self.held_out, self._train = ([replace(e, label=None) for e in part] for part in parts)
+        self.used = UsedRows(digests_of(self._train), digests_of(self.held_out))
         if config.is_test:
             fitted = sum(self.history.fitted_row(example.digests) for example in self._train)
             self.fitted_share = fitted / len(self._train)
@@ -79,26 +88,34 @@ class RowDataset(Dataset):
                 log(f"Measuring on {self._end:,} of {rows:,} rows; --tokens sets that.")
 
     def first_round(self, model: Any, writers: World) -> Round:
-        train, self._train = self._train, []
-        used = UsedRows(digests_of(train), digests_of(self.held_out))
-        batches = self._batches(train, model, writers, self.config.calibrates)
-        held_out = self._batches(self.held_out, model, writers)
-        self.task.check(model, batches)
-        return Round(self._augmented(batches, 0), self.left_out, self._end, used, held_out)
+        train, self._train = self._completed(self._train, model, writers), []
+        held_out = self._completed(self.held_out, model, writers)
+        self._measured = train if self.config.is_test else held_out
+        if self.config.calibrates and not self.layout.tensors:
+            train = self.task.for_fitting(train)
+        self.task.check(model, batches := self._batches(train))
+        parts = self.left_out, self._end, self.used, self._batches(held_out)
+        return Round(self._augmented(batches, 0), *parts)
+
+    def probes(self, model: Any, tokens: int) -> list[Probe]:
+        with explained(*_CANNOT_WRITE):
+            return self.task.probes(model, self._measured, self.layout, tokens)
 
     def later_round(self, number: int, start: int, model: Any, writers: World) -> Round:
         drawn = self._draw(number, start, left_out := LeftOut())
         # Once a run is under way, mending a stray label would cost its checkpoints.
         train = [example for example in drawn if not _is_stray(example)]
         left_out.rows[_BAD_LABEL] += len(drawn) - len(train)
-        batches = self._augmented(self._batches(train, model, writers, keeps=False), number)
-        return Round(batches, left_out, self._end, UsedRows(digests_of(train)))
+        batches = self._batches(self._completed(train, model, writers, keeps=False))
+        return Round(
+            self._augmented(batches, number), left_out, self._end, UsedRows(digests_of(train))
+        )
 
     def _augmented(self, batches: list[Batch], number: int) -> list[Batch]:
         """A round with repeats is changed throughout, unless that would falsify its labels."""
         if self.config.labelled or not self._repeats:
             return batches
-        rng = Random(f"{self.config.purpose} {self.options.seed} {number}")
+        rng = Random(self.salt(number))
 
         def load(batch: Batch, seed: int) -> dict[str, Any]:
             generator = torch.Generator().manual_seed(seed)
@@ -273,23 +290,19 @@ class RowDataset(Dataset):
             long += made_up(twos, RECIPE.twos_share)
         return long
 
-    def _batches(
-        self,
-        examples: list[Example],
-        model: Any,
-        writers: World,
-        for_fitting: bool = False,
-        keeps: bool = True,
-    ) -> list[Batch]:
-        task = self.task
-        if not self.layout.tensors:
-            with explained("The original cannot write targets", "Give --target-column."):
-                silent = [example for example in examples if example.unanswered]
-                examples = [example for example in examples if not example.unanswered]
-                examples += self._answered(silent, model, writers, keeps)
-                examples = [task.complete(example, model) for example in examples]
-            examples = task.for_fitting(examples) if for_fitting else examples
-        return collate(examples, task.batch_tokens(), task.constants, self.options.seed)
+    def _completed(
+        self, examples: list[Example], model: Any, writers: World, keeps: bool = True
+    ) -> list[Example]:
+        if self.layout.tensors:
+            return examples
+        with explained(*_CANNOT_WRITE):
+            silent = [example for example in examples if example.unanswered]
+            examples = [example for example in examples if not example.unanswered]
+            examples += self._answered(silent, model, writers, keeps)
+            return [self.task.complete(example, model) for example in examples]
+
+    def _batches(self, examples: list[Example]) -> list[Batch]:
+        return collate(examples, self.task.batch_tokens(), self.task.constants, self.options.seed)
 
     def _answered(
         self, silent: list[Example], model: Any, writers: World, keeps: bool

@@ -58,7 +58,8 @@ def may_share_rows(test: DataOptions, training: DataOptions) -> bool:
         split = options.split or "train"
         return path.resolve(), options.data_config, split_named(split) or split
 
-    return bool(test.data and training.data) and named(test) == named(training)
+    tested, trained = ({named(o) for o, _ in each.for_each_source()} for each in (test, training))
+    return bool(test.data and training.data and tested & trained)
 
 
 def no_text(source: str) -> SurgeryError:

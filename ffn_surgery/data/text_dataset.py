@@ -38,21 +38,21 @@ from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.distributed import World
 from ffn_surgery.runtime.progress import log
 
-# A run of one pass began before 0.9.0, and must go on with the windows that it had.
-_FULL_WINDOWS_BEYOND = 10_000_000
-
 
 class TextDataset(Dataset):
     def __init__(self, task: Encoder, config: StreamConfig, folder: Path) -> None:
         super().__init__(task, config, folder)
         self._shape = task.length, self.options.batch_tokens, task.opening
 
+    @property
+    def _other(self) -> History:
+        return self.history.of_other_data(self.fingerprint or "")
+
     def read(self) -> None:
         config, first, wanted = self.config, self.config.tokens_in(0), self.config.held_out_tokens
         surplus = min(RECIPE.text_surplus * first, RECIPE.largest_text_surplus)
         extra = surplus * (first == config.tokens) + config.reserved_tokens
         self._sample(self._candidates(), config.tokens + extra)
-        self._other = self.history.of_other_data(self.fingerprint or "")
         once = takewhile(lambda row: not row.drawn.epoch, self._from(0))
         if not (rows := self._take(once, first + extra, self.left_out)):
             raise no_text(self.options.data or "")
@@ -78,7 +78,7 @@ class TextDataset(Dataset):
         train += [part for row, part in parts if part and part is not row]
         self._train = torch.cat([_ids(train), rest])
         fitted, kept = examples_of([*train, *last]), examples_of([*held, *spare, *further])
-        self._used = UsedRows(digests_of(fitted), digests_of(kept))
+        self.used = UsedRows(digests_of(fitted), digests_of(kept))
         self.left_out.show_rows()
         self._note_amounts(len(self._train), len(self._measured))
         if (share := self._from_the_data(0) / first) < 1:
@@ -91,7 +91,7 @@ class TextDataset(Dataset):
         self.task.check(model, ())
         ids = self._filled(self._train, 0, model, writers)
         train = self._batches(ids, 0, self.config.calibrates)
-        return Round(train, self.left_out, self._end, self._used, self._held_out_batches())
+        return Round(train, self.left_out, self._end, self.used, self._held_out_batches())
 
     def later_round(self, number: int, start: int, model: Any, writers: World) -> Round:
         left_out, rows = LeftOut(), []
@@ -116,18 +116,17 @@ class TextDataset(Dataset):
         if self.config.passes == 1:
             return ids
         wanted, tokens = self._from_the_data(number), self.config.tokens_in(number)
-        rng = Random(f"{self.config.purpose} {self.options.seed} {number}")
+        rng = Random(self.salt(number))
         if len(ids) < wanted or (number and self._is_in_hand):
             starts = [rng.randrange(len(ids)) for _ in range(math.ceil(wanted / len(ids)))]
             ids = torch.cat([ids.roll(start) for start in starts])[:wanted]
         if wanted == tokens:
             return ids
-        written = self._written(model, tokens - wanted, f" round {number}", writers)
+        written = self._written(model, tokens - wanted, writers, "round", number)
         return torch.cat([ids[:wanted], written])
 
-    def _written(self, model: Any, tokens: int, salt: str, world: World) -> Tensor:
-        salt = f"{self.config.purpose} {self.options.seed}{salt}"
-        return sample_tokens(model, self.task, tokens, salt, world)
+    def _written(self, model: Any, tokens: int, world: World, *salt: object) -> Tensor:
+        return sample_tokens(model, self.task, tokens, self.salt(*salt), world)
 
     def _candidates(self) -> Iterator[Candidate]:
         for document in documents(self.options, self.task.tokenizer, self.left_out):
@@ -157,8 +156,7 @@ class TextDataset(Dataset):
 
     def _batches(self, ids: Tensor, number: int, varied: bool = False) -> list[Batch]:
         config, streams = self.config, bool(self.config.round_tokens)
-        short = not streams or config.passes > 1 or config.tokens <= _FULL_WINDOWS_BEYOND
-        cut = windows(ids, config.tokens_in(number), *self._shape, varied, short)
+        cut = windows(ids, config.tokens_in(number), *self._shape, varied, config.short_windows)
         return window_batches(shuffled(cut, f"{self.options.seed} {number}") if streams else cut)
 
     def _held_out_batches(self) -> list[Batch]:
@@ -174,7 +172,7 @@ class GeneratedText(TextDataset):
         config, tokens = self.config, self.config.tokens_in(0)
         ids = config.cache.load_or_compute(
             "sampling text",
-            lambda: {"ids": self._written(model, tokens + config.held_out_tokens, "", writers)},
+            lambda: {"ids": self._written(model, tokens + config.held_out_tokens, writers)},
         )["ids"]
         self._measured = ids[tokens:]
         return Round(
@@ -182,7 +180,7 @@ class GeneratedText(TextDataset):
         )
 
     def later_round(self, number: int, start: int, model: Any, writers: World) -> Round:
-        ids = self._written(model, self.config.tokens_in(number), f" round {number}", writers)
+        ids = self._written(model, self.config.tokens_in(number), writers, "round", number)
         return Round(self._batches(ids, number), LeftOut())
 
 

@@ -23,18 +23,18 @@ def windows(
     batch_tokens: int,
     opening: Sequence[int],
     varied: bool = False,
-    short: bool = True,
+    short: Sequence[tuple[int, float]] | None = None,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """(ids, mask) pairs that hold `tokens` of the stream's tokens, or all if it has fewer.
 
     The windows are spread evenly over the stream, and each starts with `opening`. If `varied`, each
-    is the most novel in its stretch of the stream. Unless `short`, all have the full length. Only
-    the last batch can have padding.
+    is the most novel in its stretch of the stream. `short` has the lengths and shares of those that
+    lack the full length, by default the recipe's. Only the last batch can have padding.
     """
     tokens = min(tokens, len(stream))
     start = torch.tensor(opening, dtype=torch.long)
     shares: dict[int, float] = defaultdict(float)
-    shorter = RECIPE.short_windows if short else ()
+    shorter = RECIPE.short_windows if short is None else short
     # Long windows cover every position.
     for length, share in (*shorter, (max_length, round(1 - sum(share for _, share in shorter), 9))):
         shares[min(length, max_length)] += share

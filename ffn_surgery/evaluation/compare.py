@@ -12,12 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ffn_surgery.data.batch import Batch
+from ffn_surgery.data.batch import Batch, Sample
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.evaluation.head import Head, Logits, slices
 from ffn_surgery.runtime.distributed import ONE_PROCESS, World
 from ffn_surgery.runtime.progress import Advance, log
-from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.tasks.statistics import Statistics, mean, ratio
 from ffn_surgery.tasks.task import Task, by_example
 
@@ -29,22 +28,22 @@ _POSITIONS = [
 LATENCY, LABEL_LOSS = "latency_ms", "label_loss"
 
 
+type Seen = dict[str, Sequence[Any]]
+
+
 def compare(
-    task: Task,
-    model: nn.Module,
-    original: nn.Module,
-    batches: Sequence[Batch],
-    world: World = ONE_PROCESS,
-    head: Head | None = None,
-    on_labels: bool = False,
+    task: Task, model: nn.Module, original: nn.Module, batches: Sequence[Batch]
 ) -> dict[str, float]:
-    """The metrics that follow from the weights alone. Every process gets the same answer."""
-    found = measure(task, model, original, batches, world, head=head, on_labels=on_labels)
+    return values_of(summary(task, batches, observations(task, model, original, batches)))
+
+
+def values_of(found: Statistics) -> dict[str, float]:
+    """The metrics that follow from the weights alone."""
     return {name: each.value for name, each in found.items() if LATENCY not in name}
 
 
 @torch.no_grad()
-def measure(
+def observations(
     task: Task,
     model: nn.Module,
     original: nn.Module | None,
@@ -53,15 +52,15 @@ def measure(
     advance: Advance = lambda amount: None,
     head: Head | None = None,
     on_labels: bool = False,
-) -> Statistics:
-    """With an original, each of a model's own metrics has an `original_` and a `_change` too.
+) -> list[Seen]:
+    """What the metrics need of each batch. Every process gets the same.
 
     Given its `head`, a vocabulary is scored a slice of a batch at a time. `on_labels` adds the loss
     on the task's labels.
     """
     models = {"": model} | ({} if original is None else {"original_": original})
 
-    def observe(batch: Batch) -> dict[str, Sequence[Any]]:
+    def observe(batch: Batch) -> Seen:
         if head is None:
             seen = observe_part(batch, lambda who, part: task.predict(models[who], part))
         else:
@@ -75,10 +74,8 @@ def measure(
         advance(1)
         return seen
 
-    def observe_part(
-        batch: Batch, predict: Callable[[str, Batch], Any]
-    ) -> dict[str, Sequence[Any]]:
-        seen: dict[str, Sequence[Any]] = {}
+    def observe_part(batch: Batch, predict: Callable[[str, Batch], Any]) -> Seen:
+        seen: Seen = {}
         predicted = {}
         # Whichever runs second finds warm caches, so they take turns if they may.
         for who in sorted(models, reverse=bool(batch.seed % 2) and not world.in_step):
@@ -92,8 +89,13 @@ def measure(
                 seen[who + LABEL_LOSS] = [(float(given.loss(each)), given.size)]
         return seen
 
+    return world.map(observe, batches)
+
+
+def summary(task: Task, batches: Sequence[Batch], observed: Sequence[Seen]) -> Statistics:
+    """With an original, each of a model's own metrics has an `original_` and a `_change` too."""
     columns: dict[str, list[Any]] = defaultdict(list)
-    for seen in world.map(observe, batches):
+    for seen in observed:
         for name, values in seen.items():
             columns[name] += values
     labels = [label for batch in batches for label in batch.labels or [None] * batch.examples]
@@ -105,7 +107,7 @@ def measure(
             LATENCY: mean(times[1:] or times)
         }
 
-    if original is None:
+    if "original_answers" not in columns:
         return own_metrics("")
     contrast = (
         task.contrast(columns["answers"], columns["original_answers"]) if columns["answers"] else {}
@@ -116,6 +118,10 @@ def measure(
     for name, each in new.items():
         found[name], found[f"original_{name}"] = each, old[name]
         found[f"{name}_change"] = each.minus(old[name])
+    if "perplexity" in new:
+        found["perplexity_ratio"] = new["perplexity"].over(old["perplexity"])
+    if task.answers_in_parts:
+        found["answer_agreement"] = mean([same == all_ for same, all_ in columns["agreement"]])
     return found
 
 
@@ -131,7 +137,7 @@ def _timed(predict: Callable[[], Any], model: nn.Module) -> tuple[Any, float]:
     return predicted, 1000 * (time.perf_counter() - started)
 
 
-def _distances(task: Task, batch: Batch, predicted: Any, original: Any) -> dict[str, Sequence[Any]]:
+def _distances(task: Task, batch: Batch, predicted: Any, original: Any) -> Seen:
     """For each name, every example's sum and count."""
     name, losses = task.loss.name, task.loss.between(predicted, original).cpu()
 

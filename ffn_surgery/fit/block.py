@@ -19,13 +19,17 @@ ERRORS = "solved_error", "refined_error", "ungated_error"
 
 @dataclass(frozen=True)
 class Settings:
-    """Given a `budget`, the tokens that were read, the rows are first balanced up to that many."""
+    """Given a `budget`, the tokens that were read, the rows are first balanced up to that many.
+
+    Units are costed down to the `narrowest` share of the width.
+    """
 
     width: int
     epochs: float
     gate: str = "swiglu"
     regularization: Regularization = RECIPE.open_ended
     budget: int = 0
+    narrowest: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,8 @@ def solved_block(
     equations = NormalEquations.gather(
         units, sample, mlp.second, down_bias, settings.regularization
     )
-    kept, unit_costs = select(equations, root, settings.width, leverage)
+    further = int((1 - settings.narrowest) * settings.width)
+    kept, unit_costs = select(equations, root, settings.width, leverage, further)
     down_weight, down_offset = equations.solve(kept)
 
     state = {f"gated.{name}": value[kept] for name, value in units.state_dict().items()}

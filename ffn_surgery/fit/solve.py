@@ -1,6 +1,5 @@
 """Steps 2 and 3: choose the units to keep, and solve the down projection in closed form."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -82,13 +81,15 @@ class NormalEquations:
 
 
 class Selection(NamedTuple):
-    """`unit_costs` has the rise in error for each unit dropped, and goes on past the width."""
+    """`unit_costs` has the rise in error for each unit dropped, and for any `further` ones."""
 
     kept: Tensor
     unit_costs: Tensor
 
 
-def select(equations: NormalEquations, root: Tensor, width: int, leverage: Tensor) -> Selection:
+def select(
+    equations: NormalEquations, root: Tensor, width: int, leverage: Tensor, further: int = 0
+) -> Selection:
     """`width` units by optimal brain surgeon, in order. `root` is of the output's metric."""
     gram, cross = equations.with_ridge(equations.regularization.unseen_activity)
     gram = torch.linalg.cholesky(gram)
@@ -114,5 +115,5 @@ def select(equations: NormalEquations, root: Tensor, width: int, leverage: Tenso
 
     drop(len(inverse) - width)
     kept = alive.nonzero()[:, 0]
-    drop(width - math.ceil(RECIPE.narrowest_allocation * width))
+    drop(further)
     return Selection(kept, torch.cat(costs).float().cpu())

@@ -1,5 +1,8 @@
 """One view of the two kinds of linear layer: nn.Linear, and GPT-2's transposed Conv1D."""
 
+from contextlib import suppress
+from typing import Any
+
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -28,3 +31,10 @@ def weight_of(linear: nn.Module) -> Tensor:
 
 def bias_of(linear: nn.Module) -> Tensor | None:
     return getattr(linear, "bias", None)
+
+
+def word_table(model: Any) -> Tensor | None:
+    with suppress(NotImplementedError, AttributeError):
+        if isinstance(table := model.get_input_embeddings(), nn.Embedding):
+            return table.weight
+    return None

@@ -1,10 +1,4 @@
-"""Every metric's name, its label and format in tables, and the limits of --max and --min."""
-
-import re
-
-from ffn_surgery.config import EvaluateOptions
-from ffn_surgery.errors import unknown
-from ffn_surgery.report.schema import Metrics
+"""Every metric's name, and its label and format in tables."""
 
 METRICS = {
     "kl": ("KL from the original", ".4f"),
@@ -12,12 +6,17 @@ METRICS = {
     "squared_error": ("squared error from the original", ".4f"),
     "relative_error": ("relative squared error of the outputs", ".4f"),
     "label_loss": ("loss on the labels", ".4f"),
+    "entity_agreement": ("same entities, as F1", ".1%"),
+    "word_difference": ("words transcribed differently", ".2%"),
+    "answer_agreement": ("same whole answer", ".1%"),
+    "match_agreement": ("same closest text", ".1%"),
     "agreement": ("same top prediction", ".1%"),
     "flipped": ("flipped predictions", ",.0f"),
     "cosine": ("cosine to the original", ".4f"),
     "neighbour_overlap": ("same 10 nearest neighbours", ".1%"),
     "rank_agreement": ("Spearman with the original's scores", ".4f"),
     "perplexity": ("perplexity", ".2f"),
+    "perplexity_ratio": ("perplexity over the original's", ".3f"),
     "accuracy": ("accuracy", ".2%"),
     "correct": ("correct", ",.0f"),
     "exact_match": ("exact match", ".2%"),
@@ -30,22 +29,6 @@ METRICS = {
     "parameters": ("parameters", ",.0f"),
     "latency_ms": ("milliseconds a batch", ",.1f"),
 }
-
-
-def require_known(options: EvaluateOptions) -> None:
-    """A slip in a name is caught before the long work."""
-    for name in (*options.max, *options.min):
-        if re.sub(r"^original_|_change$| at .*", "", name) not in METRICS:
-            raise unknown("metric", name, METRICS, f"They are: {', '.join(METRICS)}.")
-
-
-def missed(metrics: Metrics, options: EvaluateOptions) -> tuple[str, ...]:
-    """A metric that was not measured, or is NaN, meets no limit."""
-    faults = []
-    for limits, sign, side in ((options.max, 1, "above"), (options.min, -1, "below")):
-        for name, limit in limits.items():
-            if name not in metrics:
-                faults.append(f"{name} was not measured: this model or this data does not give it")
-            elif not sign * metrics[name] <= sign * limit:
-                faults.append(f"{name} is {metrics[name]:.6g}, {side} the limit of {limit:g}")
-    return tuple(faults)
+NEED_LABELS = {
+    *("accuracy", "correct", "exact_match", "f1", "kappa", "spearman", "bleu", "wer"),
+}

@@ -10,6 +10,7 @@ from ffn_surgery.report.chart import Chart
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.schema import Provenance, Report, Stage
 from ffn_surgery.report.tables import Table, Verbatim
+from ffn_surgery.report.verdict import verdict_on
 from ffn_surgery.surgery.site import CUSTOM
 from ffn_surgery.tasks.embedding import Embedding
 
@@ -47,8 +48,22 @@ def is_sentence_model(report: Report) -> bool:
 
 def outline(report: Report) -> list[Part]:
     surgery = () if report.is_control else (_replaced, _blocks)
-    sections = _summary, _results, _samples, _curves, *surgery, _loading, _repeating, _licence
+    sections = (
+        _verdict,
+        _summary,
+        _results,
+        _samples,
+        _curves,
+        *surgery,
+        _loading,
+        _repeating,
+        _licence,
+    )
     return [part for section in sections for part in section(report)]
+
+
+def _verdict(report: Report) -> Iterator[Part]:
+    yield from verdict.lines() if (verdict := verdict_on(report)) else ()
 
 
 def _summary(report: Report) -> Iterator[Part]:
@@ -77,16 +92,19 @@ def _results(report: Report) -> Iterator[Part]:
     if result := report.evaluation:
         yield from doubts.of_evaluation(report.checked(result))
         yield from (tables.evaluation_line(result), tables.evaluation_table(result))
-        yield from tables.evaluation_notes(result)
+        yield from (*tables.evaluation_notes(result), *tables.missed_lines(result))
+        yield from tables.breadth_parts(result, result.metrics)
     if (stage := report.last_fit) not in report.lineage:
         return
     if stage.after:
         yield from doubts.of_held_out(stage, report)
         yield from (tables.held_out_line(stage), tables.held_out_table(stage))
+        yield from (*tables.missed_lines(stage), *tables.breadth_lines(stage))
         yield (
             "Held-out rows are like those that the model was fitted on, so expect a greater "
             "distance from the original on other data."
         )
+        yield from () if result else tables.breadth_parts(stage, stage.after)
     else:
         yield "These weights are from a step of recovery at which the model was not measured."
 
@@ -112,7 +130,7 @@ def _curves(report: Report) -> Iterator[Part]:
             points = [(point.tokens, float(getattr(point, name))) for point in stage.curve]
             table = Table(("tokens", label), [(f"{x:,}", f"{y:{style}}") for x, y in points], 0)
             yield Chart(label, points, table) if all(math.isfinite(y) for _, y in points) else table
-        if stage.after == stage.before:
+        if stage.before.items() <= stage.after.items():
             yield "No point was better than the start, so the weights were left as they were."
 
 

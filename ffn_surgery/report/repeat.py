@@ -2,13 +2,15 @@
 
 import shlex
 from collections.abc import Iterator
+from typing import Any
 
-from ffn_surgery.config import COMMANDS
+from ffn_surgery.config import COMMANDS, SOURCES
+from ffn_surgery.data_sources import as_argument
 from ffn_surgery.report.schema import Provenance, Report, Stage
 
 _FOLDERS = {"convert": "converted", "recover": "recovered", "export": "exported"}
 # These say nothing of the result, or belong to one machine.
-_LEFT_OUT = {"revision", "device", "tracker", "public"}
+_LEFT_OUT = {"revision", "device", "tracker", "public", SOURCES}
 _EVALUATION = "evaluation.json"
 
 
@@ -30,11 +32,12 @@ def commands(report: Report) -> list[str]:
     return lines
 
 
-def data_name(step: Provenance) -> str | None:
-    """What stands for its data in a command. None if the original wrote it."""
-    if not step.data or " " not in step.data:
-        return step.data
-    if not step.data.startswith("local "):
+def data_name(step: Provenance, name: str | None = None) -> str | None:
+    """What stands for its data, or one source, in a command. None if the original wrote it."""
+    name = name or (step.sources[0] if step.sources else step).data
+    if not name or " " not in name:
+        return name
+    if not name.startswith("local "):
         return None
     return "TRAIN" if isinstance(step, Stage) or step.fitted_share == 1 else "TEST"
 
@@ -53,17 +56,21 @@ def _launcher(stage: Stage) -> list[str]:
 
 
 def _flags(command: str, step: Provenance) -> Iterator[str]:
-    fields = COMMANDS[command].model_fields
-    if data := data_name(step):
-        yield from ("--data", data)
-    if step.prefixed:
-        yield from ("--prefix", "PREFIX")
+    names = [data_name(step, each.data) or "" for each in step.sources]
+    names = [f"{each}{n}" if each in ("TRAIN", "TEST") else each for n, each in enumerate(names, 1)]
+    data = [*map(as_argument, names, step.options.get(SOURCES, ()))] or data_name(step)
+    options = {"data": data, "prefix": "PREFIX" if step.prefixed else None} | step.options
     # Without data, `evaluate` has a smaller budget than its option says.
-    budget = {"tokens": step.tokens} if command == "evaluate" and not data else {}
-    for name, value in (step.options | budget).items():
+    options |= {"tokens": step.tokens} if command == "evaluate" and not data else {}
+    return flags_of(command, {k: v for k, v in options.items() if k not in _LEFT_OUT})
+
+
+def flags_of(command: str, options: dict[str, Any]) -> Iterator[str]:
+    fields = COMMANDS[command].model_fields
+    for name, value in options.items():
         # The default of --tokens depends on the model.
         is_default = name in fields and value == fields[name].default and name != "tokens"
-        if name in _LEFT_OUT or is_default or value is None:
+        if is_default or value is None:
             continue
         flag = "--" + name.replace("_", "-")
         if isinstance(value, dict):

@@ -2,7 +2,6 @@
 
 import platform
 import secrets
-from collections.abc import Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from itertools import takewhile
@@ -11,7 +10,8 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from ffn_surgery.config import Options
+from ffn_surgery.config import SOURCES, Options
+from ffn_surgery.data.stream import SourceUse
 from ffn_surgery.errors import explained, read_versioned
 from ffn_surgery.runtime.ownership import write_whole
 from ffn_surgery.surgery.site import BlockFit, Plan, Record
@@ -25,7 +25,7 @@ type Metrics = dict[str, float]
 # Paths, and the user's own text.
 _PRIVATE_OPTIONS = {
     *("model", "converted", "original", "out", "base", "evaluation", "push_to_hub"),
-    *("data", "prefix", "sample"),
+    *("data", "prefix", "sample", SOURCES),
 }
 # Public test sets share a few rows with their training sets.
 _MOST_FITTED_IN_A_TEST = 0.05
@@ -73,10 +73,12 @@ class SideBySide(Record):
     original: str
     converted: str
 
-    @classmethod
-    def of(cls, samples: Sequence[Any], old: Sequence[str], new: Sequence[str]) -> tuple[Self, ...]:
-        rows = zip(samples, old, new, strict=False)
-        return tuple(cls(input=each.shown, original=a, converted=b) for each, a, b in rows)
+
+class Difference(SideBySide):
+    """The input of a probe at which the two models are furthest apart, and by how much."""
+
+    probe: str
+    distance: float
 
 
 class _File(Record):
@@ -87,7 +89,8 @@ class _File(Record):
 class Provenance(Record):
     """What it takes to repeat a command. `prefixed` says that it had a --prefix.
 
-    `fitted_share` is how much of what it measured on is known to have been fitted on.
+    `fitted_share` is how much of what it measured on is known to have been fitted on. `breadth`
+    is the share of its tokens that probed what the data lacks. One source alone has no `sources`.
     """
 
     options: dict[str, Any] = Field(default_factory=dict)
@@ -95,11 +98,15 @@ class Provenance(Record):
     versions: dict[str, str] = Field(default_factory=dict)
     data: str | None = None
     fingerprint: str | None = None
+    sources: tuple[SourceUse, ...] = ()
+    breadth: float = 0.0
     tokens: int = 0
     skipped_rows: dict[str, int] = Field(default_factory=dict)
     skipped_files: dict[str, int] = Field(default_factory=dict)
     truncated_rows: int = 0
     fitted_share: float = 0.0
+    differences: tuple[Difference, ...] = ()
+    missed: tuple[str, ...] = ()
 
 
 class Evaluation(Provenance, _File):
@@ -113,7 +120,6 @@ class Evaluation(Provenance, _File):
     labelled: int
     metrics: Metrics
     intervals: dict[str, tuple[float, float]]
-    missed: tuple[str, ...]
     weights_sha256: str | None = None
     overlap_checked: bool = False
 
@@ -161,6 +167,11 @@ class Report(_File):
         return any(stage.options.get("control") for stage in self.stages)
 
     @property
+    def missed(self) -> tuple[str, ...]:
+        """The limits that the command which wrote it did not meet."""
+        return self.stages[-1].missed
+
+    @property
     def last_fit(self) -> Stage:
         return next(stage for stage in reversed(self.stages) if stage.command != "export")
 
@@ -182,8 +193,9 @@ class Report(_File):
 
     def checked(self, evaluation: Evaluation) -> Evaluation:
         """Where rows could not be compared, the training data is still known by its fingerprint."""
-        fingerprints = {stage.fingerprint for stage in self.stages} - {None}
-        if evaluation.overlap_checked or evaluation.fingerprint not in fingerprints:
+        fitted = {each.fingerprint for stage in self.stages for each in stage.sources or [stage]}
+        tested = {each.fingerprint for each in evaluation.sources or [evaluation]} - {None}
+        if evaluation.overlap_checked or fitted.isdisjoint(tested):
             return evaluation
         return evaluation.model_copy(update={"fitted_share": 1.0})
 
@@ -208,8 +220,12 @@ def provenance(options: Options) -> dict[str, Any]:
     """The fields of a Provenance that do not come from the data."""
     # A checkout runs without `datasets`, on files that need none.
     libraries = {name: metadata.version(name) for name in _LIBRARIES if find_spec(name)}
+    public = options.model_dump(mode="json", exclude=_PRIVATE_OPTIONS)
+    if sources := getattr(options, SOURCES, ()):
+        hidden = ({"prefix": "PREFIX"} if each.prefix else {} for each in sources)
+        public[SOURCES] = [each.settings | own for each, own in zip(sources, hidden, strict=True)]
     return {
-        "options": options.model_dump(mode="json", exclude=_PRIVATE_OPTIONS),
+        "options": public,
         "prefixed": bool(getattr(options, "prefix", "")),
         "versions": {"ffn_surgery": __version__, **libraries, "python": platform.python_version()},
     }

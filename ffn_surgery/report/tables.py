@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ffn_surgery.data.left_out import skipped
+from ffn_surgery.evaluation.assess import ON, SOURCE
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.schema import Evaluation, Metrics, Provenance, Stage
+from ffn_surgery.report.verdict import distance_name
 from ffn_surgery.surgery.site import BlockFit, Plan
 
 
@@ -72,7 +74,9 @@ def blocks_table(blocks: Sequence[BlockFit]) -> Table:
     if any(effects := [block.effect for block in blocks]):
         total = sum(filter(None, effects))
         columns.append(_bars([effect and effect / total for effect in effects], ".0%"))
-        headings.append("share of the effect")
+        ranked = sorted(range(len(blocks)), key=lambda index: -(effects[index] or 0))
+        columns.append([str(ranked.index(index) + 1) for index in range(len(blocks))])
+        headings += ["share of the effect", "rank by cost"]
     return Table(headings, list(zip(*columns, strict=True)))
 
 
@@ -95,6 +99,52 @@ def _bars(values: Sequence[float | None], style: str) -> list[Bar]:
 
 def held_out_line(stage: Stage) -> str:
     return f"On {stage.held_out_tokens:,} held-out tokens ({stage.data}):"
+
+
+def breadth_lines(stage: Stage) -> list[str]:
+    line = f"{stage.breadth:.1%} of the tokens that it was fitted on probed what the data lacks."
+    return [line] if stage.breadth else []
+
+
+def breadth_parts(step: Provenance, metrics: Metrics, most: int | None = None) -> list[str | Table]:
+    """Each of several sources, the `most` worst probes, and where the models differ most."""
+    parts: list[str | Table] = []
+    if step.sources:
+        parts += ["On each source:", _sources_table(step, metrics)]
+    name = distance_name(metrics) or ""
+    label, style = METRICS.get(name, ("", ""))
+    places = {k.partition(ON)[2]: v for k, v in metrics.items() if k.startswith(name + ON)}
+    probes = sorted((k for k in places if not k.startswith(SOURCE)), key=lambda k: -places[k])
+    if probes:
+        rows = [(probe, f"{places[probe]:{style}}") for probe in probes[:most]]
+        parts += ["On inputs unlike the data, worst first:", Table(("probe", label), rows)]
+    if step.differences:
+        examples = [
+            (
+                str(number),
+                each.probe,
+                *map(Verbatim, (each.input, each.original, each.converted)),
+                f"{each.distance:{style}}",
+            )
+            for number, each in enumerate(step.differences, 1)
+        ]
+        headings = "", "probe", "input", "original", "this model", label
+        parts += ["Where the two models differ most:", Table(headings, examples, 5)]
+    return parts
+
+
+def _sources_table(step: Provenance, metrics: Metrics) -> Table:
+    ends = [f"{ON}{SOURCE} {number}" for number in range(1, len(step.sources) + 1)]
+    rows = [
+        ("data", *(each.data for each in step.sources)),
+        ("share", *(f"{each.share:.1%}" for each in step.sources)),
+        ("tokens measured", *(f"{each.measured_tokens:,}" for each in step.sources)),
+    ]
+    for name, (label, style) in METRICS.items():
+        for key, text in ((name, label), (f"{name}_change", f"change in {label}")):
+            if any(cells := [_cell(metrics, key + end, style) for end in ends]):
+                rows.append((text, *cells))
+    return Table(("", *(end.removeprefix(ON) for end in ends)), rows)
 
 
 def held_out_table(stage: Stage) -> Table:
@@ -134,8 +184,11 @@ def evaluation_table(result: Evaluation) -> Table:
 
 
 def evaluation_notes(result: Evaluation) -> list[str]:
-    missed = (f"Missed: {fault}" for fault in result.missed)
-    return ["Brackets hold 95% confidence intervals.", *rows_lines(result), *missed]
+    return ["Brackets hold 95% confidence intervals.", *rows_lines(result)]
+
+
+def missed_lines(step: Provenance) -> list[str]:
+    return [f"Missed: {fault}" for fault in step.missed]
 
 
 def _cell(

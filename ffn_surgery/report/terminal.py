@@ -1,7 +1,7 @@
 """Results on a terminal."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import rich.table
 from rich import box
@@ -12,8 +12,10 @@ from ffn_surgery.report.schema import Evaluation, Report
 from ffn_surgery.report.tables import Table
 from ffn_surgery.surgery.site import Inspection
 
+_MOST_PROBES = 5
 
-def show(result: Inspection | Report | Evaluation) -> None:
+
+def show(result: Inspection | Report | Evaluation, closing: Sequence[str] = ()) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
@@ -23,6 +25,8 @@ def show(result: Inspection | Report | Evaluation) -> None:
         parts = _of_evaluation(result) if isinstance(result, Evaluation) else _of_report(result)
     for part in parts:
         console.print(_drawn(part) if isinstance(part, Table) else part)
+    # A command must stay one line, to be pasted.
+    console.print("", *closing, sep="\n", soft_wrap=True)
 
 
 def _drawn(table: Table) -> rich.table.Table:
@@ -32,7 +36,7 @@ def _drawn(table: Table) -> rich.table.Table:
             heading, justify="left" if index < table.words else "right", overflow="fold"
         )
     for row in table.rows:
-        drawn.add_row(*row)
+        drawn.add_row(*(cell.replace("\n", "↵") for cell in row))
     return drawn
 
 
@@ -55,13 +59,16 @@ def _of_report(report: Report) -> Iterator[str | Table]:
     stage = report.stages[-1]
     if stage.blocks:
         yield tables.blocks_table(stage.blocks)
+        yield tables.parameters_line(report.plan)
         yield from (*tables.skipped_lines(report.plan), *tables.allocation_lines(stage), "")
     if stage.weights_changed:
         yield from doubts.of_weights(report)
     if stage.after:
         yield from doubts.of_held_out(stage, report)
         yield from (tables.held_out_line(stage), tables.held_out_table(stage))
-        yield from tables.rows_lines(stage)
+        yield from (*tables.rows_lines(stage), *tables.breadth_lines(stage))
+        yield from tables.breadth_parts(stage, stage.after, _MOST_PROBES)
+        yield from tables.missed_lines(stage)
     if stage.evaluation:
         yield from _of_evaluation(stage.evaluation)
 
@@ -70,3 +77,5 @@ def _of_evaluation(result: Evaluation) -> Iterator[str | Table]:
     yield from doubts.of_evaluation(result)
     yield from (tables.evaluation_line(result), tables.evaluation_table(result))
     yield from tables.evaluation_notes(result)
+    yield from tables.breadth_parts(result, result.metrics, _MOST_PROBES)
+    yield from tables.missed_lines(result)

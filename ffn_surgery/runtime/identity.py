@@ -11,13 +11,14 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from ffn_surgery.config import COMMANDS, Options
+from ffn_surgery.config import COMMANDS, SOURCES, Options
 from ffn_surgery.errors import SurgeryError
 
 # These change no weight, so work that was begun with other values still stands.
 _INCIDENTAL = {
     *("out", "trust_remote_code", "device", "memory", "converted", "evaluation"),
     *("activation_checkpointing", "compile", "checkpoint_minutes", "keep_checkpoints", "tracker"),
+    "allow_damaged",
     # Its noise is far below a gradient's, and the next machine may lack bf16.
     "mlp_precision",
 }
@@ -31,7 +32,9 @@ _SAME_OR_AFRESH = "Give what it began with to resume, or another OUT to start af
 def identity(options: Options, is_finished: bool = False) -> dict[str, Any]:
     """The options that decide the result."""
     ignored = _INCIDENTAL if is_finished else _INCIDENTAL | SHOWN | _KNOWN_OTHERWISE
-    return options.model_dump(mode="json", exclude=ignored)
+    excluded: dict[str, Any] = dict.fromkeys(ignored, True)
+    excluded |= {} if is_finished else {SOURCES: {"__all__": {"data"}}}
+    return options.model_dump(mode="json", exclude=excluded)
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -1,27 +1,22 @@
-"""Share a plan's parameters between its blocks, so that the output suffers least."""
+"""Share parameters between blocks, so that the output suffers least.
+
+A fit says how a block's error grows as it narrows, and its effect gives that curve a scale.
+"""
 
 import heapq
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from ffn_surgery.data.batch import count_tokens, leading
-from ffn_surgery.fit.block import Fitted
 from ffn_surgery.recipe import RECIPE
-from ffn_surgery.runtime.precision import Dtypes
-from ffn_surgery.runtime.progress import log
-from ffn_surgery.runtime.step_cache import Entry, StepCache
-from ffn_surgery.surgery.distil import distil
-from ffn_surgery.surgery.effects import output_effects
-from ffn_surgery.surgery.sensitivity import Calibration
 from ffn_surgery.surgery.site import Site
 
 # A block is narrowed in about this many steps, each a power of two, which kernels like.
 _STEPS = 64
+
+# For each block, what each unit that it drops adds to the distance from the original, rising.
+type Costs = Mapping[Site, Tensor]
 
 
 class Allocation(NamedTuple):
@@ -31,64 +26,71 @@ class Allocation(NamedTuple):
     gain: float
 
 
-def allocate(fits: Mapping[Site, Fitted], effects: Mapping[Site, float]) -> Allocation:
-    """From full width, drop whichever units cost least for each parameter, until the total is met.
+def scaled_costs(unit_costs: Mapping[Site, Tensor], effects: Mapping[Site, float]) -> Costs:
+    """Rising, so that the greedy choice is the best one, and summing to the effect as planned."""
+    scaled = {}
+    for site, each in unit_costs.items():
+        costs = each.double().clamp(min=1e-30).sort().values
+        dropped = costs[: site.hidden - site.width].sum()
+        scaled[site] = costs * effects[site] / dropped if dropped else costs[:0]
+    return scaled
 
-    A fit says how a block's error grows as it narrows, and its effect gives that curve a scale.
-    """
-    sites, widths = [*fits], [site.hidden for site in fits]
-    costs = [_scaled(fits[site].unit_costs, site, effects[site]) for site in sites]
-    sizes = [s.with_width(2).parameters_after - s.with_width(1).parameters_after for s in sites]
 
-    def next_step(index: int) -> list[tuple[float, int, int]]:
-        site = sites[index]
-        grain = 1 << max(0, (site.hidden // _STEPS).bit_length() - 1)
-        units = costs[index][site.hidden - widths[index] :][:grain]
-        return [(float(units.mean()) / sizes[index], index, len(units))] if len(units) else []
+def predicted(costs: Costs, widths: Sequence[int]) -> float:
+    """The distance from the original, if the blocks' errors add up."""
+    rows = zip(costs.items(), widths, strict=True)
+    return sum(float(each[: site.hidden - width].sum()) for (site, each), width in rows)
 
-    surplus = sum((s.hidden - s.width) * size for s, size in zip(sites, sizes, strict=True))
-    steps = sorted(step for index in range(len(sites)) for step in next_step(index))
-    while steps and surplus > 0:
-        _, index, units = heapq.heappop(steps)
-        units = min(units, max(1, round(surplus / sizes[index])))
-        widths[index], surplus = widths[index] - units, surplus - units * sizes[index]
-        for step in next_step(index):
-            heapq.heappush(steps, step)
 
-    def distance(chosen: list[int]) -> float:
-        rows = zip(costs, sites, chosen, strict=True)
-        return sum(float(each[: site.hidden - width].sum()) for each, site, width in rows)
+def _unit_size(site: Site) -> int:
+    return site.with_width(2).parameters_after - site.with_width(1).parameters_after
+
+
+def _cheapest_first(costs: Costs) -> Iterator[tuple[int, Tensor]]:
+    """From full width: a block's index, and the costs of the next few units that it drops."""
+
+    def steps(index: int, site: Site) -> Iterator[tuple[float, int, Tensor]]:
+        grain, size = 1 << max(0, (site.hidden // _STEPS).bit_length() - 1), _unit_size(site)
+        for units in costs[site].split(grain) if len(costs[site]) else ():
+            yield float(units.mean()) / size, index, units
+
+    merged = heapq.merge(*(steps(*each) for each in enumerate(costs)), key=lambda step: step[:2])
+    return ((index, units) for _, index, units in merged)
+
+
+def allocate(costs: Costs) -> Allocation:
+    """The widths that have the planned total of parameters, and the least distance."""
+    sites, widths = [*costs], [site.hidden for site in costs]
+    surplus = sum((site.hidden - site.width) * _unit_size(site) for site in sites)
+    for index, units in _cheapest_first(costs):
+        if surplus <= 0:
+            break
+        size = _unit_size(sites[index])
+        count = min(len(units), max(1, round(surplus / size)))
+        widths[index], surplus = widths[index] - count, surplus - count * size
 
     planned = [site.width for site in sites]
-    if not distance(widths) < distance(planned):
+    if not predicted(costs, widths) < predicted(costs, planned):
         return Allocation(planned, 0.0)
-    return Allocation(widths, 1 - distance(widths) / distance(planned))
+    return Allocation(widths, 1 - predicted(costs, widths) / predicted(costs, planned))
 
 
-def _scaled(unit_costs: Tensor, site: Site, effect: float) -> Tensor:
-    """Rising, so that the greedy choice is the best one, and summing to `effect` as planned."""
-    costs = unit_costs.double().clamp(min=1e-30).sort().values
-    dropped = costs[: site.hidden - site.width].sum()
-    return costs * effect / dropped if dropped else costs[:0]
+def narrowest_within(costs: Costs, allowance: float) -> list[int]:
+    """The widths with the fewest parameters that add no more than this to the distance.
 
+    No block falls far below the share of its units that would serve for all.
+    """
 
-def pilot_tokens(sites: Sequence[Site], tokens: int) -> tuple[float, float]:
-    """How many of a conversion's tokens the rough one is fitted on, and measured on."""
-    widest = max((site.hidden for site in sites), default=0)
-    fitted = min(tokens / 2, RECIPE.solve_rows_per_unit * widest)
-    return fitted, fitted / 3
+    def widths_at(share: float) -> list[int]:
+        return [round(share * site.hidden) for site in costs]
 
-
-def allocated_widths(original: PreTrainedModel, on: Calibration, dtypes: Dtypes) -> list[int]:
-    """By a rough conversion on some of the batches, measured on others. None is held-out data."""
-
-    def pilot() -> Entry:
-        log("Converting roughly first, to find which layers need the width")
-        tokens, measured = pilot_tokens(on.sites, count_tokens(on.batches))
-        rough = replace(on, batches=leading(on.batches, tokens), cache=StepCache())
-        _, fits = distil(original, rough, replace(dtypes, others={**dtypes.others}), 0.5)
-        unseen = replace(on, batches=leading(on.batches[::-1], measured))
-        return {"widths": torch.tensor(allocate(fits, output_effects(original, fits, unseen))[0])}
-
-    widths: list[int] = on.cache.load_or_compute("allocating", pilot)["widths"].tolist()
+    shares = (step / _STEPS for step in range(1, _STEPS + 1))
+    even = next((each for each in shares if predicted(costs, widths_at(each)) <= allowance), 1)
+    floors = zip(costs.items(), widths_at(RECIPE.narrowest_allocation * even), strict=True)
+    allowed = {site: each[: site.hidden - floor] for (site, each), floor in floors}
+    widths = [site.hidden for site in costs]
+    for index, units in _cheapest_first(allowed):
+        if not (allowance := allowance - float(units.sum())) >= 0:
+            break
+        widths[index] -= len(units)
     return widths

@@ -10,7 +10,7 @@ from ffn_surgery.models.load import Loader
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.device import fast_products
 from ffn_surgery.runtime.memory import RESIDENT_BYTES, available_memory
-from ffn_surgery.surgery.allocation import pilot_tokens
+from ffn_surgery.surgery.pilot import pilot_tokens
 from ffn_surgery.surgery.sensitivity import gradient_tokens
 from ffn_surgery.surgery.site import Estimate, Plan
 from ffn_surgery.surgery.taps import HELD_BYTES
@@ -63,8 +63,9 @@ def _products(
     mlps = sum(site.parameters_before for site in plan.sites)
     body = plan.parameters_before - tables
     forward, tokens = body + head * features, options.tokens
-    passes: float = 2 * gradient_tokens(tokens, features, even) + 2 * options.held_out_tokens
-    passes += _SAMPLING_COST * tokens * (even and not options.data)
+    passes: float = 2 * gradient_tokens(tokens, features, even) + 3 * options.held_out_tokens
+    breadth = RECIPE.convert_breadth if options.breadth is None else options.breadth
+    passes += _SAMPLING_COST * tokens * even * (breadth if options.data else 1)
     solves = sum(
         min(tokens, RECIPE.solve_rows_per_unit * site.hidden * (2 - even)) * site.hidden**2
         + 3 * site.hidden**3
@@ -75,7 +76,7 @@ def _products(
     if options.allocate:
         pilot, measured = pilot_tokens(plan.sites, tokens)
         solves *= 2
-        tokens, passes = tokens + round(pilot), passes + 2 * pilot * (not even)
+        tokens += round(pilot)
     passes += measured * (1 + len({site.layer for site in plan.sites}))
     return forward * passes + tokens * (replays + steps) + solves
 

@@ -24,9 +24,10 @@ def corrective_rows(
     mlp: MLP,
     sensitivity: Sensitivity,
     task: Task,
+    correction: float,
     advance: Advance,
 ) -> Rows | None:
-    """The student's inputs, and the outputs that would take it a share of the way back to the
+    """The student's inputs, and the outputs that would take it this share of the way back to the
     teacher's stream. Only the main process gets them.
     """
 
@@ -39,7 +40,7 @@ def corrective_rows(
             aligned = have.inputs.shape == wanted.inputs.shape
             have = have if aligned else wanted
             x, known = have.inputs[real], wanted.inputs[real]
-            target = aim(wanted, have.stream, task.regularization.correction)[real]
+            target = aim(wanted, have.stream, correction)[real]
             _require_finite(site, x, target)
             # A model that picks its top tokens may pick others once it is changed. Those rows no
             # longer pair up, so they are aimed at the MLP's own output.

@@ -14,6 +14,7 @@ from ffn_surgery.data.batch import Batch, count_tokens, leading
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.modeling_swiglu import module_at
 from ffn_surgery.recipe import RECIPE
+from ffn_surgery.runtime.device import fast_products, flushing_denormals
 from ffn_surgery.runtime.distributed import ONE_PROCESS, World
 from ffn_surgery.runtime.offload import IN_MEMORY, Offload, TensorStore
 from ffn_surgery.runtime.progress import progress
@@ -159,9 +160,12 @@ class _Meter:
         return Sensitivity(self.metric, leverage.float(), sizes, counts, irregular)
 
 
+@flushing_denormals()
 def sensitivities(model: PreTrainedModel, on: Calibration) -> dict[Site, Sensitivity]:
     def measure() -> Entry:
-        _require_exercised(meters := _measure(model, on), count_tokens(on.batches))
+        with fast_products(model.device):
+            meters = _measure(model, on)
+        _require_exercised(meters, count_tokens(on.batches))
         results = enumerate(vars(meter.result()) for meter in meters.values())
         return {f"{index} {name}": each[name] for index, each in results for name in each}
 

@@ -82,7 +82,8 @@ class BlockFit(Record):
     """Relative errors in the Fisher metric, on rows kept out of the fit.
 
     `ungated_error` is with up frozen at its mean. Reports before format 3 lack it.
-    `effect` is the output's distance from the original's with this layer alone converted.
+    `effect` is the output's distance from the original's with this layer alone converted, at the
+    width that was first planned.
     """
 
     path: str

@@ -22,6 +22,7 @@ class Captioning(RowTask, TokenTask):
     name = "text generation about an image or a clip"
     target_names = ()
     sample_tokens = 48
+    answers_in_parts = True
 
     def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
         given = self.options.text_column or self.options.target_column

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ffn_surgery.data.batch import Batch, Example
+from ffn_surgery.data.batch import Batch, Example, Probe, Sample
 from ffn_surgery.data.dataset import Dataset
-from ffn_surgery.data.encoder import Layout
+from ffn_surgery.data.encoder import Layout, Wanted
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.tasks import probes, probing
 from ffn_surgery.tasks.losses import NEXT_TOKEN_KL
-from ffn_surgery.tasks.samples import Sample, openings
+from ffn_surgery.tasks.samples import openings
 from ffn_surgery.tasks.task import TokenTask
 
 
@@ -42,6 +43,17 @@ class CausalLM(TokenTask):
         ends = self.tokenizer.eos_token_id, self.tokenizer.bos_token_id
         ids = self.token_ids([row["text"]])[0] + [end for end in ends if end is not None][:1]
         return [Example({"input_ids": self.checked_ids(torch.tensor([ids]).long())}, len(ids))]
+
+    def probing(
+        self, model: Any, data: Sequence[Batch], layout: Layout, wanted: Wanted
+    ) -> list[Batch]:
+        with explained("The original cannot write probing text", "Give --breadth 0."):
+            return probing.written(self, model, data, wanted)
+
+    def probes(
+        self, model: Any, examples: Sequence[Example], layout: Layout, tokens: int
+    ) -> list[Probe]:
+        return probes.of_running_text(self, tokens)
 
     def samples(self, given: Sequence[str], data: Dataset) -> list[Sample]:
         return openings(given, self._prompt)

@@ -32,6 +32,11 @@ def choose_task(loader: Loader, options: DataOptions) -> Task:
     return kind(subject, options)
 
 
+def choose_tasks(loader: Loader, options: DataOptions) -> dict[Task, float]:
+    """One for each source of data, with its weight."""
+    return {choose_task(loader, each): weight for each, weight in options.for_each_source()}
+
+
 def task_class(subject: Subject) -> type[Task]:
     config, probe = subject.config, subject.probe
 

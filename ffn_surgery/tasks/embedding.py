@@ -63,10 +63,10 @@ class _Vectors(RowTask):
         pairs = defaultdict(list)
         for vector, label in labelled(answers, labels):
             pairs[label].append(vector)
-        if len(pairs) < 3:
+        if len(whole := {label: pair for label, pair in pairs.items() if len(pair) == 2}) < 3:
             return {}
-        cosines = [first @ second for first, second in pairs.values()]
-        return {"spearman": spearman(cosines, [score for _, score in pairs])}
+        cosines = [first @ second for first, second in whole.values()]
+        return {"spearman": spearman(cosines, [score for _, score in whole])}
 
     def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
         return vector_agreement(answers, originals)
@@ -146,9 +146,15 @@ class DualEncoder(RowTask):
 
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
         """How often the closest text is the row's own, or one just like it."""
-        closeness = similarities([pair[0] for pair in answers], [pair[1] for pair in answers])
+        closeness = _across(answers)
         return {"recall_at_1": mean(np.diag(closeness) >= closeness.max(1) - 1e-6)}
 
     def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
         new, old = ([pair.flatten() / 2**0.5 for pair in each] for each in (answers, originals))
-        return vector_agreement(new, old)
+        closeness, chosen = _across(answers), _across(originals).argmax(1)
+        stays = closeness[np.arange(len(chosen)), chosen] >= closeness.max(1) - 1e-6
+        return vector_agreement(new, old) | {"match_agreement": mean(stays)}
+
+
+def _across(pairs: Sequence[Any]) -> np.ndarray:
+    return similarities([pair[0] for pair in pairs], [pair[1] for pair in pairs])

@@ -39,6 +39,7 @@ class _Question(NamedTuple):
 class QuestionAnswering(RowTask):
     name = "question answering"
     loss = CLASS_KL
+    answers_in_parts = True
     pair_names = (("question", "context"), *PAIR_NAMES)
     target_names = "answers.text", "answers", "answer"
 

@@ -8,18 +8,27 @@ from typing import Any, ClassVar
 import torch
 
 from ffn_surgery.config import DataOptions
-from ffn_surgery.data.batch import Batch, Example
+from ffn_surgery.data.batch import Batch, Example, Probe, Sample
 from ffn_surgery.data.columns import LABEL_NAMES, Columns, is_chat
 from ffn_surgery.data.dataset import Dataset
-from ffn_surgery.data.encoder import Layout
+from ffn_surgery.data.encoder import Layout, Wanted
 from ffn_surgery.data.files import Row
 from ffn_surgery.data.labels import LabelColumn, Reading, read_classes
 from ffn_surgery.data.sampler import CHARACTERS_PER_TOKEN
 from ffn_surgery.errors import SurgeryError, explained
-from ffn_surgery.tasks import augment, inputs
+from ffn_surgery.tasks import augment, inputs, probes, probing, shifts
 from ffn_surgery.tasks.inputs import data_needed, find_layout, media_kinds
-from ffn_surgery.tasks.samples import Sample, row_samples, unnamed
+from ffn_surgery.tasks.samples import row_samples, unnamed
 from ffn_surgery.tasks.task import Subject, Task
+
+# By an argument's name, and its number of dimensions.
+_SHIFTS = {
+    ("pixel_values", 4): shifts.PICTURES,
+    ("input_values", 2): shifts.WAVES,
+    ("input_values", 3): shifts.SPECTRA,
+    ("input_features", 3): shifts.SPECTRA,
+    ("input_features", 4): shifts.SPECTRA,
+}
 
 
 class RowTask(Task):
@@ -76,7 +85,7 @@ class RowTask(Task):
         """Arrays that the user gave are left alone, since their meaning is not known."""
         new = dict(batch)
         if layout.texts and not layout.media:
-            new["input_ids"] = augment.reworded(batch["input_ids"], self._words, generator)
+            new["input_ids"] = augment.reworded(batch["input_ids"], self.words, generator)
         if "image" in layout.media and getattr(batch.get("pixel_values"), "ndim", 0) == 4:
             # A model that writes may have to read.
             mirrors = not self.predicts_tokens
@@ -87,12 +96,42 @@ class RowTask(Task):
             new[name] = (augment.replayed if is_wave else augment.noised)(batch[name], generator)
         return new
 
-    @cached_property
-    def _words(self) -> torch.Tensor:
-        tokenizer = self.tokenizer
-        special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
-        size = min(len(tokenizer), self._vocabulary_size or len(tokenizer))
-        return torch.tensor([word for word in range(size) if word not in special])
+    def _shifts(self, layout: Layout) -> dict[str, probing.Change]:
+        def change(name: str, shift: shifts.Shift) -> probing.Change:
+            return lambda given, generator: given | {name: shift(given[name], generator)}
+
+        for name, like in self.subject.probe.inputs.items() if layout.media else ():
+            if known := _SHIFTS.get((name, getattr(like, "ndim", 0))):
+                return {kind: change(name, shift) for kind, shift in known.items()}
+        return {}
+
+    def can_be_probed(self, layout: Layout) -> bool:
+        return bool(self._shifts(layout) if layout.media else layout.texts)
+
+    def probing(
+        self, model: Any, data: Sequence[Batch], layout: Layout, wanted: Wanted
+    ) -> list[Batch]:
+        changes = [*self._shifts(layout).values()] or [probing.rewording(self, model, data, wanted)]
+        return probing.changed_copies(data, changes, wanted)
+
+    def probes(
+        self, model: Any, examples: Sequence[Example], layout: Layout, tokens: int
+    ) -> list[Probe]:
+        if not self.can_be_probed(layout):
+            return []
+        if layout.media:
+            return probes.of_media(self, examples, self._shifts(layout), tokens, self.hides_input)
+        layout = self.for_samples(layout)
+
+        def encode(texts: Sequence[str]) -> Example:
+            example = self.examples(dict(zip(layout.texts, texts, strict=True)), layout)[0]
+            answered = self.answered(model, [example])[0] if example.unanswered else example
+            return self.complete(answered, model)
+
+        def show(text: str) -> Sample:
+            return self._shown([text], layout)[0]
+
+        return probes.of_text_rows(self, len(layout.texts), tokens, encode, show)
 
     def typical_tokens(self) -> int:
         return inputs.example_of(self.subject.probe, self.subject.probe.inputs).tokens
@@ -107,11 +146,14 @@ class RowTask(Task):
             self.predict(model, max(batches, key=lambda batch: batch.tokens / batch.examples))
 
     def samples(self, given: Sequence[str], data: Dataset) -> list[Sample]:
+        found = self._shown(given, self.for_samples(data.layout))
+        return found or unnamed(data.held_out if self.hides_input and data.layout.media else ())
+
+    def _shown(self, given: Sequence[str], layout: Layout) -> list[Sample]:
         # The prefix is private.
         bare = self.options.model_copy(update={"prefix": ""})
         task = type(self)(self.subject, bare) if self.repeats_input else self
-        found = row_samples(given, self.for_samples(data.layout), task.encode)
-        return found or unnamed(data.held_out if self.hides_input and data.layout.media else ())
+        return row_samples(given, layout, task.encode)
 
     def text_columns(self, columns: Columns, taken: list[str | None]) -> tuple[str, ...]:
         options = self.options

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ffn_surgery.data.batch import Example
+from ffn_surgery.data.batch import Example, Sample
 from ffn_surgery.data.encoder import Layout
 from ffn_surgery.data.files import Row
 from ffn_surgery.errors import SurgeryError, explained
@@ -27,11 +26,6 @@ _PAIRS = (
 )
 
 
-class Sample(NamedTuple):
-    shown: str
-    example: Example
-
-
 def row_samples(
     given: Sequence[str], layout: Layout, encode: Callable[[Row, Layout], list[Example]]
 ) -> list[Sample]:
@@ -46,12 +40,15 @@ def openings(given: Sequence[str], encode: Callable[[str], Tensor]) -> list[Samp
     """For a model that continues a text."""
 
     def sample(text: str) -> Sample:
-        if not (ids := encode(text)[None]).numel():
+        if not len(ids := encode(text)):
             raise SurgeryError(f"The sample `{text}` has no tokens.", "Give a text to continue.")
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        return Sample(text, Example(inputs, ids.numel()))
+        return Sample(text, prompt_example(ids))
 
     return _chosen(given, _OPENINGS, sample)
+
+
+def prompt_example(ids: Tensor) -> Example:
+    return Example({"input_ids": ids[None], "attention_mask": torch.ones_like(ids)[None]}, len(ids))
 
 
 def _chosen(

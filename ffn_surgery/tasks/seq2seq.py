@@ -29,7 +29,7 @@ class Seq2Seq(RowTask, TokenTask):
     name = "text generation from an input"
     target_names: ClassVar[Sequence[str]] = ("target", "summary", "highlights", "output", "caption")
     reads_target = True
-    gains_by_variety = True
+    gains_by_variety = answers_in_parts = True
     # Decoding is bound by reading the weights, so it wants many more rows than a forward pass has.
     writes_at_once = 8
 

@@ -18,7 +18,7 @@ from ffn_surgery.tasks.task import PositionClasses, Subject, labelled
 _TRANSCRIPT_NAMES = "text", "transcript", "transcription", "sentence"
 
 
-def _word_error_rate(pairs: Sequence[tuple[str, str]]) -> Statistics:
+def _word_error_rate(pairs: Sequence[tuple[str, str]], name: str = "wer") -> Statistics:
     """Letter case and punctuation are left out, as is usual."""
     import jiwer
     from transformers.models.whisper.english_normalizer import BasicTextNormalizer
@@ -30,7 +30,7 @@ def _word_error_rate(pairs: Sequence[tuple[str, str]]) -> Statistics:
         (a.substitutions + a.deletions + a.insertions, a.substitutions + a.deletions + a.hits)
         for a in alignments
     ]
-    return {"wer": ratio(rows)} if rows else {}
+    return {name: ratio(rows)} if rows else {}
 
 
 class SpeechSeq2Seq(Seq2Seq):
@@ -39,6 +39,11 @@ class SpeechSeq2Seq(Seq2Seq):
 
     def text_score(self, pairs: Sequence[tuple[str, str]]) -> Statistics:
         return _word_error_rate(pairs)
+
+    def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
+        """Only rows with labels are transcribed."""
+        pairs = [(a[2], b[2]) for a, b in zip(answers, originals, strict=True) if len(a) > 2]
+        return _word_error_rate(pairs, "word_difference")
 
 
 class Whisper(SpeechSeq2Seq):
@@ -109,3 +114,8 @@ class CTC(RowTask, PositionClasses):
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
         pairs = [(self.tokenizer.decode(ids), true) for ids, true in labelled(answers, labels)]
         return _word_error_rate(pairs) if pairs else {}
+
+    def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
+        """Most frames are blank, so agreement on frames hides most of a change."""
+        new, old = (map(self.tokenizer.decode, each) for each in (answers, originals))
+        return _word_error_rate([*zip(new, old, strict=True)], "word_difference")

@@ -39,10 +39,16 @@ class Statistic:
 
     def minus(self, other: "Statistic") -> "Statistic":
         """The difference on the same examples, whose interval is much the narrower."""
+        return self._paired(other, np.subtract)
+
+    def over(self, other: "Statistic") -> "Statistic":
+        return self._paired(other, np.divide)
+
+    def _paired(self, other: "Statistic", combine: Callable[[float, float], Any]) -> "Statistic":
         split = self.rows.shape[1]
         return Statistic(
             np.hstack([self.rows, other.rows]),
-            lambda rows: self.reduce(rows[:, :split]) - other.reduce(rows[:, split:]),
+            lambda rows: combine(self.reduce(rows[:, :split]), other.reduce(rows[:, split:])),
         )
 
 

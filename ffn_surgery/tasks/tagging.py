@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ffn_surgery.data.batch import NO_TARGET, Batch, Example
 from ffn_surgery.data.columns import Columns
@@ -21,6 +22,7 @@ from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.tasks.statistics import Statistics, kappa, ratio
 from ffn_surgery.tasks.task import PositionClasses, labelled
 
+_HAS_POSITION = re.compile(r"O$|[BIES]-")
 _PRINTED_LIST = re.compile(r"""\[['"].*['"]\]$""", re.DOTALL)
 
 
@@ -91,15 +93,44 @@ class Tagging(RowTask, PositionClasses):
                 row[at] = index
         return class_labels(classes[batch.mask])
 
+    def answers(self, model: Any, batch: Batch, predicted: Tensor) -> Sequence[Any]:
+        """Nobody reads a special token's tag, so it is None."""
+        classes = super().answers(model, batch, predicted)
+        if self.media or batch.mask is None:
+            return classes
+        special, ids = {*self.tokenizer.all_special_ids}, batch.load()["input_ids"].tolist()
+        special.discard(self.tokenizer.unk_token_id)
+        return [
+            [None if word in special else tag for word, tag in zip(*row, strict=True)]
+            for row in zip(ids, classes, strict=True)
+        ]
+
+    def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
+        """Most tokens are in no entity, so agreement on tokens hides most of a change."""
+        from seqeval.metrics.sequence_labeling import get_entities
+
+        names = self.config.id2label
+        if "O" not in names.values():
+            return {}
+        tags = {i: n if _HAS_POSITION.match(n) else f"I-{n}" for i, n in names.items()}
+
+        def entities(classes: Sequence[int | None]) -> set[Any]:
+            return {*get_entities([tags.get(each, "O") for each in classes])}
+
+        pairs = [(entities(a), entities(b)) for a, b in zip(answers, originals, strict=True)]
+        return {"entity_agreement": micro_f1(pairs)} if any(map(any, pairs)) else {}
+
     def score(self, answers: Sequence[Any], labels: Sequence[Any]) -> Statistics:
         from seqeval.metrics.sequence_labeling import get_entities
 
         names = self.config.id2label
         tagged = labelled(answers, labels)
-        if not (words := [(answer[at], index) for answer, label in tagged for at, index in label]):
+        if not (
+            words := [(answer[at] or 0, index) for answer, label in tagged for at, index in label]
+        ):
             return {}
         rows = [
-            ([names[answer[at]] for at, _ in label], [names[index] for _, index in label])
+            ([names[answer[at] or 0] for at, _ in label], [names[index] for _, index in label])
             for answer, label in tagged
         ]
         right = [(sum(map(str.__eq__, found, true)), len(true)) for found, true in rows]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ffn_surgery.config import DataOptions
-from ffn_surgery.data.batch import NO_TARGET, Batch, Example
+from ffn_surgery.data.batch import NO_TARGET, Batch, Example, Sample
 from ffn_surgery.data.dataset import Dataset
 from ffn_surgery.data.encoder import Encoder
 from ffn_surgery.errors import SurgeryError
@@ -21,8 +21,8 @@ from ffn_surgery.models.sentence import SentenceHead
 from ffn_surgery.recipe import RECIPE, Regularization
 from ffn_surgery.runtime.forward import continuation
 from ffn_surgery.tasks.losses import CLASS_KL, TOKEN_KL, Labels, Loss, class_labels
-from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.tasks.statistics import Statistic, Statistics, ratio
+from ffn_surgery.tasks.words import plain_words
 
 _DEFAULT_MAX_LENGTH = 2048
 _LENGTH_KEYS = "max_position_embeddings", "max_seq_len", "max_target_positions"
@@ -50,6 +50,8 @@ class Task(Encoder):
     loss: Loss
     # Every token is predicted, so every token matters about as much as any other.
     even: ClassVar[bool] = False
+    # An answer is several predictions, and stays the same only if all of them do.
+    answers_in_parts: ClassVar[bool] = False
 
     def __init__(self, subject: Subject, options: DataOptions) -> None:
         self.subject, self.config, self.options = subject, subject.config, options
@@ -104,6 +106,10 @@ class Task(Encoder):
     def _vocabulary_size(self) -> int | None:
         """Cached, because `get_text_config` copies an encoder-decoder's whole config."""
         return getattr(self.config.get_text_config(encoder=True), "vocab_size", None)
+
+    @cached_property
+    def words(self) -> Tensor:
+        return plain_words(self.tokenizer, self._vocabulary_size)
 
     def checked_ids(self, ids: Tensor) -> Tensor:
         if (size := self._vocabulary_size) and (ids >= size).any():

@@ -6,17 +6,18 @@ from contextlib import contextmanager
 import torch
 from transformers import PreTrainedModel
 
+from ffn_surgery.data.batch import Sample
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.evaluation.compare import outputs
+from ffn_surgery.evaluation.assess import Apart
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.exporting.save import save
 from ffn_surgery.models.load import Loader, weights_sha256
-from ffn_surgery.report.schema import Report, SideBySide
+from ffn_surgery.report.schema import Report
+from ffn_surgery.report.shown import Described, describe, side_by_side
 from ffn_surgery.runtime.memory import available_memory
 from ffn_surgery.runtime.offload import Offload
 from ffn_surgery.runtime.precision import round_to
 from ffn_surgery.surgery.site import Plan
-from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.training.checkpoints import Checkpoint, State
 from ffn_surgery.training.recovery import Recovery
 from ffn_surgery.training.replica import trained_weights
@@ -46,7 +47,9 @@ def on_cpu(
         yield model, offload
 
 
-def finish(recovery: Recovery, state: State, samples: Sequence[Sample]) -> Report:
+def finish(
+    recovery: Recovery, state: State, samples: Sequence[Sample], apart: Sequence[Apart]
+) -> Report:
     """Write the best checkpoint as OUT."""
     report, output, loader = recovery.converted.report, recovery.output, recovery.student
     original = recovery.original
@@ -56,16 +59,18 @@ def finish(recovery: Recovery, state: State, samples: Sequence[Sample]) -> Repor
         origin = report.origin.model_copy(update=original.for_the_card)
         report = report.model_copy(update={"origin": origin})
 
-    def original_outputs() -> list[str]:
+    def original_outputs() -> Described:
         with on_cpu(original, None, report.plan, output) as (model, _):
-            return outputs(recovery.task, model, samples)
+            return describe(recovery.task, model, samples, apart)
 
-    originals = original_outputs() if samples else []
+    originals = original_outputs() if samples or apart else ([], [])
     best = Checkpoint.open(recovery.checkpoints.path(state.best_step))
     with on_cpu(loader, best, report.plan, output) as (model, offload):
         round_to(model, dtypes := loader.dtypes(model))
-        shown = SideBySide.of(samples, originals, outputs(recovery.task, model, samples))
-        report = report.followed_by(state.but({"after": state.best, "samples": shown}).stage)
+        shown = side_by_side(
+            samples, apart, originals, describe(recovery.task, model, samples, apart)
+        )
+        report = report.followed_by(state.but({"after": state.best} | shown).stage)
         report = save(model, loader, report, dtypes, output, offload=offload)
     output.publish(original.source.folder)
     recovery.checkpoints.discard_all()

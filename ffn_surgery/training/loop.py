@@ -2,19 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 from ffn_surgery.config import RecoverOptions
-from ffn_surgery.data.batch import Batch, count_tokens
-from ffn_surgery.data.history import UsedRows
-from ffn_surgery.data.stream import Step, Stream
+from ffn_surgery.data.batch import count_tokens
+from ffn_surgery.data.stream import NoteRows, Step, Stream
 from ffn_surgery.errors import Stopped, SurgeryError
 from ffn_surgery.evaluation.compare import LABEL_LOSS
 from ffn_surgery.fit.optimizer import rate_factor
-from ffn_surgery.report import doubts
+from ffn_surgery.report import doubts, limits
 from ffn_surgery.report.schema import CurvePoint, Metrics, Training
 from ffn_surgery.runtime.progress import log, progress
 from ffn_surgery.training.checkpoints import Checkpoints, State
@@ -29,13 +28,12 @@ class Loop:
 
     trainer: Trainer
     stream: Stream
-    held_out: Sequence[Batch]
     training: Training
     state: State
     checkpoints: Checkpoints
     options: RecoverOptions
     note: Note
-    note_rows: Callable[[UsedRows], None]
+    note_rows: NoteRows
     asked_to_stop: Callable[[], bool]
     clock: Callable[[], float]
     _saved_at: float = field(default_factory=time.monotonic)
@@ -50,6 +48,17 @@ class Loop:
             self._evaluate()
         for doubt in doubts.of_labels(self.state.stage.before):
             log(doubt)
+        if not self._meets_limits(self.state.best):
+            self._train()
+        if not self.state.stage.after:
+            self._evaluate()
+        self._save()
+        return self.state
+
+    def _meets_limits(self, metrics: Metrics) -> bool:
+        return bool(self.options.limited) and not limits.missed(metrics, self.options)
+
+    def _train(self) -> None:
         evaluations = self.options.evaluations
         with progress("Recovering", 1, self.state.done, self._speed) as advance:
             started = time.monotonic()
@@ -58,12 +67,11 @@ class Loop:
                 self._take(step, started)
                 if int(step.done * evaluations) > int(before * evaluations):
                     self._evaluate()
+                    if self._meets_limits(self.state.best):
+                        log(f"The limits are met after {self.state.stage.tokens:,} tokens.")
+                        return
                 advance(step.done - before)
                 started = time.monotonic()
-        if not self.state.stage.after:
-            self._evaluate()
-        self._save()
-        return self.state
 
     def _speed(self) -> str:
         return f" at {self._tokens / self._seconds:,.0f} tokens/s"
@@ -106,7 +114,11 @@ class Loop:
 
     def _evaluate(self) -> None:
         state, objective = self.state, self.trainer.objective
-        metrics: Metrics = self.trainer.measure(self.held_out)
+        metrics: Metrics = self.trainer.measure(self.stream.measured)
+        if limits.need_probes(self.options):
+            metrics, _ = self.trainer.probe(self.stream.probes, metrics)
+        if not state.best:
+            limits.require_measured(metrics, self.options)
         self._require_finite(loss := objective.held_out(metrics))
         losses = {k: v for k, v in metrics.items() if k in (objective.task.loss.name, LABEL_LOSS)}
         point = CurvePoint(tokens=state.stage.tokens, **losses, seconds=self.clock())
@@ -114,7 +126,7 @@ class Loop:
         self.state = state.but({"before": before, "after": metrics, "curve": curve})
         log(f"Held-out loss {loss:.4f} after {state.stage.tokens:,} tokens")
         self._note("held_out", **metrics)
-        if not state.best or loss < objective.held_out(state.best):
+        if not state.best or self._meets_limits(metrics) or loss < objective.held_out(state.best):
             self.state = self.state.but(best=metrics, best_step=state.step)
             self._save()
 

@@ -2,28 +2,29 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 from ffn_surgery.config import RecoverOptions
-from ffn_surgery.data.batch import count_tokens
+from ffn_surgery.data.batch import Sample, count_tokens
 from ffn_surgery.data.dataset import Round, StreamConfig
 from ffn_surgery.data.history import History
 from ffn_surgery.data.prefetch import spare_workers
 from ffn_surgery.data.stream import Stream, round_tokens
+from ffn_surgery.evaluation.assess import Apart
 from ffn_surgery.exporting.converted import Converted
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.exporting.row_records import RowRecords
 from ffn_surgery.models.load import Loader
 from ffn_surgery.recipe import RECIPE
+from ffn_surgery.report import limits
 from ffn_surgery.report.schema import Stage, Training, new_run_id, provenance
 from ffn_surgery.runtime.device import fast_products, flushing_denormals
 from ffn_surgery.runtime.identity import identity, require_same
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.surgery.plan import least_tokens
-from ffn_surgery.tasks.samples import Sample
 from ffn_surgery.tasks.task import Task
 from ffn_surgery.training.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints, Start, State
 from ffn_surgery.training.launch import Cluster
@@ -35,35 +36,43 @@ from ffn_surgery.training.stopping import watching_for_stop
 from ffn_surgery.training.trainer import Trainer
 from ffn_surgery.training.trial import planned
 
+# As runs before 0.9.0 had them.
+_FULL_WINDOWS_BEYOND = 10_000_000
+
 
 @dataclass(frozen=True)
 class Recovery:
     options: RecoverOptions
     converted: Converted
     original: Loader
-    task: Task
+    tasks: Mapping[Task, float]
     output: Output
     cluster: Cluster
     checkpoints: Checkpoints
     started: float
 
     @property
+    def task(self) -> Task:
+        return next(iter(self.tasks))
+
+    @property
     def student(self) -> Loader:
         return self.original if self.options.control else self.converted.loader
 
-    def run(self) -> tuple[State, Sequence[Sample]]:
+    def run(self) -> tuple[State, Sequence[Sample], Sequence[Apart]]:
         """The last state, and the inputs that the report shows."""
         if resumed := self.checkpoints.latest():
             self._require_same_options(resumed.state)
         with (
             fast_products(self.cluster.device),
             flushing_denormals(),
-            Stream(self._data(resumed), {self.task: 1}) as stream,
+            Stream(self._data(resumed), self.tasks) as stream,
         ):
             samples = self.task.samples(self.options.sample, stream.datasets[0])
-            return self._train(stream, resumed), samples
+            state, apart = self._train(stream, resumed)
+            return state, samples, apart
 
-    def _train(self, stream: Stream, resumed: Checkpoint | None) -> State:
+    def _train(self, stream: Stream, resumed: Checkpoint | None) -> tuple[State, list[Apart]]:
         cluster, world, work = self.cluster, self.cluster.world, self.output.work
         trainer, first = self._load(stream, resumed.state if resumed else None)
         state = resumed.state if resumed else self._first_state(trainer, first, stream)
@@ -83,8 +92,13 @@ class Recovery:
         records.copy_from(self.converted.row_records, self.converted.report)
         note_rows = partial(records.write, state.stage.run_id)
         with metrics_logger(work, state, cluster) as note, watching_for_stop(work, world) as stop:
-            parts = trainer, stream, first.held_out, training, state, self.checkpoints, self.options
-            return Loop(*parts, note, note_rows, stop, lambda: offset + time.monotonic()).run()
+            parts = trainer, stream, training, state, self.checkpoints, self.options
+            state = Loop(*parts, note, note_rows, stop, lambda: offset + time.monotonic()).run()
+        if state.best_step != state.step:
+            best = Checkpoint.open(self.checkpoints.path(state.best_step))
+            world.all_gather(lambda: best.read_into(trainer.named_weights))
+        metrics, apart = trainer.probe(stream.probes, state.best)
+        return state.but({"missed": limits.missed(metrics, self.options)}, best=metrics), apart
 
     def _resume(self, trainer: Trainer, resumed: Checkpoint) -> Training:
         """A run keeps the steps and the rate that it began with."""
@@ -105,13 +119,29 @@ class Recovery:
             f"recover {len(report.stages)}",
             min(least_tokens(report.plan), size // 2),
             round_tokens=size,
-            passes=1 if resumed and resumed.state.is_of_first_recipe else math.inf,
             labelled=bool(self.options.label_weight),
+            scored=limits.need_labels(self.options),
             history=world.on_main(lambda: self._history(resumed)),
             world=world,
             workers=spare_workers(self.cluster.device, world),
             folder=self.output.work,
+            **self._mixture(resumed.state if resumed else None),
         )
+
+    def _mixture(self, then: State | None) -> dict[str, Any]:
+        """A run keeps the one that it began with, in whichever release."""
+        if not then:
+            usual = 0 if self.options.label_weight else RECIPE.recover_breadth
+            breadth = usual if self.options.breadth is None else self.options.breadth
+            return {
+                "passes": math.inf,
+                "breadth": breadth,
+                "short_windows": RECIPE.training_windows,
+            }
+        short = then.stage.recipe.get("training_windows", RECIPE.short_windows)
+        if then.is_of_first_recipe:
+            return {"short_windows": short if self.options.tokens <= _FULL_WINDOWS_BEYOND else ()}
+        return {"passes": math.inf, "breadth": then.stage.breadth, "short_windows": short}
 
     def _load(self, stream: Stream, then: State | None) -> tuple[Trainer, Round]:
         cluster, work = self.cluster, self.output.work

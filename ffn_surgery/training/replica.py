@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from ffn_surgery.models.linears import is_linear
+from ffn_surgery.models.linears import is_linear, word_table
 from ffn_surgery.models.load import Loader, joint_sha256, weight_digest, weights_sha256
 from ffn_surgery.runtime.device import fast_products
 from ffn_surgery.runtime.forward import tensors_in
@@ -38,13 +38,6 @@ class _Root(nn.Module):
 
 def _has_rows(weight: Tensor) -> bool:
     return bool(weight.ndim and weight.numel())
-
-
-def word_table(model: PreTrainedModel) -> Tensor | None:
-    with suppress(NotImplementedError, AttributeError):
-        if isinstance(table := model.get_input_embeddings(), nn.Embedding):
-            return table.weight
-    return None
 
 
 def trained_weights(model: PreTrainedModel, words: bool) -> dict[str, nn.Parameter]:

@@ -1,6 +1,6 @@
 """The two models, the loss and the optimizer: what it takes to measure, and to take one step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.config import RecoverOptions
-from ffn_surgery.data.batch import Batch
+from ffn_surgery.data.batch import Batch, Probe
 from ffn_surgery.data.dataset import Round
+from ffn_surgery.data.stream import Measured
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.evaluation.compare import compare
+from ffn_surgery.evaluation.assess import Apart, on_probes, on_sources
+from ffn_surgery.evaluation.compare import values_of
 from ffn_surgery.evaluation.head import Head
+from ffn_surgery.models.linears import word_table
 from ffn_surgery.report.schema import Metrics
+from ffn_surgery.runtime.distributed import World
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.surgery.site import Plan
@@ -22,7 +26,7 @@ from ffn_surgery.tasks.task import Task
 from ffn_surgery.training.launch import Cluster
 from ffn_surgery.training.objective import Objective, Weights, count_labels
 from ffn_surgery.training.optimizer import Optimizer
-from ffn_surgery.training.replica import Replica, recompute_activations, word_table
+from ffn_surgery.training.replica import Replica, recompute_activations
 from ffn_surgery.training.rough_mlps import RoughMLPs, wants_bfloat16
 from ffn_surgery.training.shards import Owned
 from ffn_surgery.training.vocabulary import VocabularyLoss
@@ -76,9 +80,13 @@ class Trainer:
                 recompute_activations(layer, cluster.device)
 
     @property
+    def named_weights(self) -> dict[str, Tensor]:
+        return {f"weights/{name}": weight for name, weight in self.weights.items()}
+
+    @property
     def tensors(self) -> dict[str, Tensor | Owned]:
         """All that a checkpoint must hold of this process."""
-        return {f"weights/{name}": w for name, w in self.weights.items()} | self.optimizer.tensors
+        return {**self.named_weights, **self.optimizer.tensors}
 
     def _head(self) -> Head | None:
         find = partial(Head.of, inputs=self.task.subject.probe.inputs)
@@ -115,11 +123,24 @@ class Trainer:
             ]
         return torch.stack(losses).sum()
 
-    def measure(self, batches: Sequence[Batch]) -> Metrics:
-        world = replace(self.world, in_step=self.cluster.sharded)
-        how = self.objective.head, bool(self.objective.weights.labels)
-        return self.student.use(
-            lambda model: self.teacher.use(
-                lambda original: compare(self.task, model, original, batches, world, *how)
+    def measure(self, measured: Sequence[Measured]) -> Metrics:
+        how = lambda amount: None, self.objective.head, bool(self.objective.weights.labels)
+        return self._comparing(
+            lambda model, original, world: values_of(
+                on_sources(model, original, measured, world, *how)
             )
+        )
+
+    def probe(self, probes: Sequence[Probe], metrics: Metrics) -> tuple[Metrics, list[Apart]]:
+        """As `on_probes`."""
+        return self._comparing(
+            lambda model, original, world: on_probes(
+                self.task, model, original, probes, metrics, world
+            )
+        )
+
+    def _comparing[Result](self, work: Callable[[Any, Any, World], Result]) -> Result:
+        world = replace(self.world, in_step=self.cluster.sharded)
+        return self.student.use(
+            lambda model: self.teacher.use(lambda original: work(model, original, world))
         )

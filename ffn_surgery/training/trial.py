@@ -14,6 +14,7 @@ from statistics import fmean, median
 from ffn_surgery.config import RecoverOptions
 from ffn_surgery.data.batch import Batch, count_tokens
 from ffn_surgery.data.dataset import Round
+from ffn_surgery.data.stream import Measured
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.report.schema import Training
@@ -64,7 +65,9 @@ def planned(trainer: Trainer, first: Round, options: RecoverOptions) -> Training
         observe(lambda rule, gradient, count: rule.gather_squares(gradient, count))
     loss = fmean(losses)
     if trainer.objective.weights.labels:
-        loss *= trainer.objective.reducible_share(trainer.measure(first.held_out))
+        loss *= trainer.objective.reducible_share(
+            trainer.measure([Measured(trainer.task, first.held_out, len(first.held_out))])
+        )
     rate = rate_for(loss, noise := optimizer.noise(), steps, optimizer.usual_size)
     usual_gradient = noise / sum(weight.numel() for weight in trainer.weights.values())
     return Training(
