@@ -43,6 +43,7 @@ ABLATIONS: dict[str, Ablation] = {
     "no limits on damping": lambda: recipe(largest_usual_square=1e9, most_up_damping=1e9),
     "no variety": lambda: recipe(text_surplus=0, variety_candidates=1),
     "no short windows": lambda: recipe(short_windows=()),
+    "no openings": lambda: recipe(openings_share=0),
     "no long rows": lambda: recipe(long_share=0, padded_long_share=0),
     "no twos": lambda: recipe(twos_share=0),
     "no clip speeds": lambda: recipe(clip_speeds=(1, 1, 1)),

@@ -94,10 +94,10 @@ def changed_copies(data: Sequence[Batch], changes: Sequence[Change], wanted: Wan
         return change(batch.load(), Generator().manual_seed(seed))
 
     rng, copies, left = Random(wanted.salt), list[Batch](), wanted.tokens
-    for batch, change in zip(cycle(rng.sample(data, len(data))), cycle(changes)):
-        if left <= batch.tokens / 2 and copies:
-            break
-        changed = partial(load, batch, change, rng.getrandbits(63))
+    smallest, order = min(batch.tokens for batch in data), cycle(rng.sample(data, len(data)))
+    while smallest < 2 * left:
+        batch = next(each for each in order if each.tokens < 2 * left)
+        changed = partial(load, batch, changes[len(copies) % len(changes)], rng.getrandbits(63))
         copies.append(replace(batch, load=changed, labels=[None] * batch.examples))
         left -= batch.tokens
     return copies

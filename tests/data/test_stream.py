@@ -23,7 +23,7 @@ from ffn_surgery.data.encoder import Encoder
 from ffn_surgery.data.left_out import LeftOut
 from ffn_surgery.data.sampler import Candidate, Drawn, Sampler
 from ffn_surgery.data.stream import Stream, StreamState
-from ffn_surgery.data.windows import shuffled, windows
+from ffn_surgery.data.windows import padded, shuffled, window_batch, windows
 from ffn_surgery.recipe import RECIPE
 
 ROUND, CHANGED = 700, 10**6
@@ -54,6 +54,12 @@ class Numbers(Encoder):
     def check(self, model, batches):
         pass
 
+    def probes(self, model, examples, layout, tokens):
+        return []
+
+    def probing(self, model, data, layout, wanted):
+        return [window_batch(*padded([torch.full((wanted.tokens,), -1)]))]
+
 
 @pytest.fixture(params=["text", "rows"])
 def kind(request):
@@ -77,7 +83,7 @@ def opened(kind, place, tmp_path):
     def task(rows, seed):
         data = f"{rows.start}/{rows.stop}"
         if place == "local":
-            data = tmp_path / f"{rows.start}.jsonl"
+            data = tmp_path / f"{rows.start}-{rows.stop}.jsonl"
             write_jsonl(data, [{"text": f"n{row:029}"} for row in rows])
         return Numbers(data, kind == "text", seed)
 
@@ -288,3 +294,33 @@ def test_shuffling_keeps_every_window_and_mixes_the_batches():
         row.tolist() for rows, _ in cut for row in rows
     )
     assert max(int(rows[:, 0].max() - rows[:, 0].min()) for rows, m in mixed if m.all()) > 10_000
+
+
+def test_probing_takes_its_share_out_of_every_round(opened):
+    stream, held_out = opened(5000, 4 * ROUND, breadth=0.25)
+    seen = ids(stream.steps(1))
+    assert len(seen) == pytest.approx(4 * ROUND, abs=28)
+    assert seen.count(-1) == ROUND
+    assert seen[: len(seen) // 2].count(-1) == pytest.approx(ROUND / 2, rel=0.5)
+    assert -1 not in held_out
+    assert stream.account()["breadth"] == 0.25
+
+
+@pytest.mark.parametrize("place", ["local"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_no_source_trains_on_what_another_holds_out(order, opened):
+    overlapping = dict.fromkeys([range(300), range(60, 200)][::order], 1)
+    stream, _ = opened(overlapping, 9 * ROUND, passes=math.inf)
+    held_out = [{*tokens_of(each.batches)} for each in stream.measured]
+    seen = {each % CHANGED for each in ids(stream.steps(1))}
+    assert all(held_out)
+    assert len(seen) > 1500
+    assert not seen & set().union(*held_out)
+
+
+@pytest.mark.parametrize("place", ["local"])
+def test_a_light_source_is_measured_on_more_than_it_counts_for(opened):
+    weights = {range(2000): 24, range(3000, 5000): 1}
+    stream, held_out = opened(weights, ROUND, held_out_tokens=840)
+    assert len(tokens_of(stream.measured[1].batches)) == 210
+    assert sum(each >= 21_000 for each in held_out) == 35

@@ -9,9 +9,8 @@ import torch
 
 import ffn_surgery
 from ffn_surgery import SurgeryError
-from ffn_surgery.fit.block import Fitted
 from ffn_surgery.report import tables
-from ffn_surgery.surgery.allocation import allocate
+from ffn_surgery.surgery.allocation import allocate, narrowest_within, predicted, scaled_costs
 from ffn_surgery.surgery.site import Site
 
 
@@ -26,7 +25,7 @@ def problem(seed, shapes):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     sites = [site(str(index), *shape) for index, shape in enumerate(shapes)]
     costs = (torch.rand(3 * s.hidden // 4, generator=generator).sort().values for s in sites)
-    fits = {s: Fitted(None, each, 1, 1, 1) for s, each in zip(sites, costs, strict=True)}
+    fits = dict(zip(sites, costs, strict=True))
     return fits, {each: 10 ** rng.uniform(-1, 1) for each in sites}
 
 
@@ -35,11 +34,10 @@ def test_no_other_widths_of_that_total_are_better(seed):
     fits, effects = problem(seed, [(8, 12)] * 3)
 
     def distance(widths):
-        costs = (fit.unit_costs for fit in fits.values())
-        rows = zip(costs, effects.values(), widths, strict=True)
+        rows = zip(fits.values(), effects.values(), widths, strict=True)
         return sum(float(each[: 12 - w].sum() / each[:4].sum()) * e for each, e, w in rows)
 
-    widths, gain = allocate(fits, effects)
+    widths, gain = allocate(scaled_costs(fits, effects))
     others = (each for each in itertools.product(range(3, 13), repeat=3) if sum(each) == 24)
     assert sum(widths) == 24
     assert distance(widths) == pytest.approx(min(map(distance, others)))
@@ -49,7 +47,10 @@ def test_no_other_widths_of_that_total_are_better(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_blocks_of_several_sizes_keep_the_total_to_a_unit(seed):
     fits, effects = problem(seed, [(96, 384), (192, 768), (192, 768), (384, 1536)])
-    new = [s.with_width(w) for s, w in zip(fits, allocate(fits, effects).widths, strict=True)]
+    new = [
+        s.with_width(w)
+        for s, w in zip(fits, allocate(scaled_costs(fits, effects)).widths, strict=True)
+    ]
     before, after = (sum(each.parameters_after for each in sites) for sites in (fits, new))
     assert abs(after - before) <= 3 * 384 + 2
     assert all(each.hidden / 4 <= each.width <= each.hidden for each in new)
@@ -57,9 +58,21 @@ def test_blocks_of_several_sizes_keep_the_total_to_a_unit(seed):
 
 def test_nothing_moves_where_nothing_has_an_effect_or_nothing_is_dropped():
     fits, effects = problem(0, [(8, 12)] * 3)
-    assert allocate(fits, dict.fromkeys(fits, 0.0)) == ([8, 8, 8], 0)
+    assert allocate(scaled_costs(fits, dict.fromkeys(fits, 0.0))) == ([8, 8, 8], 0)
     whole = {each.with_width(12): fit for each, fit in fits.items()}
-    assert allocate(whole, dict(zip(whole, effects.values(), strict=True))) == ([12, 12, 12], 0)
+    costs = scaled_costs(whole, dict(zip(whole, effects.values(), strict=True)))
+    assert allocate(costs) == ([12, 12, 12], 0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_narrowest_widths_spend_an_allowance_and_no_more(seed):
+    costs = scaled_costs(*problem(seed, [(8, 12)] * 3))
+    allowance = 0.4 * predicted(costs, [8] * 3)
+    widths = narrowest_within(costs, allowance)
+    others = itertools.product(range(min(widths), 13), repeat=3)
+    assert predicted(costs, widths) <= allowance
+    assert sum(widths) == min(sum(w) for w in others if predicted(costs, w) <= allowance)
+    assert narrowest_within(costs, -1) == [12] * 3
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from ffn_surgery.models.linears import is_linear
 from ffn_surgery.models.probe import find_probe
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.precision import Dtypes
-from ffn_surgery.surgery.distil import distil
+from ffn_surgery.surgery.distil import Method, distil
 from ffn_surgery.surgery.replay import Replay, ResidualWatch, can_skip_finished
 from ffn_surgery.surgery.rows import aim, corrective_rows
 from ffn_surgery.surgery.sensitivity import Calibration, sensitivities
@@ -36,7 +36,9 @@ def task_for(model):
 
 def run(model, batches):
     sites = plan_of(model).sites
-    return distil(model, Calibration(task_for(model), batches, sites), Dtypes(torch.float32), 1)[0]
+    return distil(
+        model, Calibration(task_for(model), batches, sites), Dtypes(torch.float32), Method(1)
+    )[0]
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "opt", "bloom", "falcon", "phi", "mpt"])

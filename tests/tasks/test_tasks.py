@@ -20,7 +20,7 @@ from ffn_surgery.models.source import Source
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.terminal import show
 from ffn_surgery.runtime.precision import Dtypes
-from ffn_surgery.surgery.distil import distil
+from ffn_surgery.surgery.distil import Method, distil
 from ffn_surgery.surgery.sensitivity import Calibration, sensitivities
 from ffn_surgery.tasks.choose import choose_task
 
@@ -103,7 +103,7 @@ def test_a_tower_that_the_data_hardly_varies_is_refused(tmp_path, out):
     batches = streamed(task, model, 64).batches * 4
     with pytest.raises(SurgeryError, match="--exclude text_model"):
         on = Calibration(task, batches, ffn_surgery.inspect(source).sites)
-        distil(model, on, Dtypes(torch.float32), 1)
+        distil(model, on, Dtypes(torch.float32), Method(1))
 
 
 def test_a_decoders_padding_is_told_from_its_real_tokens(tmp_path):

@@ -18,9 +18,10 @@ import ffn_surgery
 from ffn_surgery import SurgeryError
 from ffn_surgery.config import DataOptions
 from ffn_surgery.data.batch import NO_TARGET
+from ffn_surgery.data.stream import Measured
 from ffn_surgery.data.windows import window_batch
 from ffn_surgery.evaluation import head
-from ffn_surgery.evaluation.compare import compare
+from ffn_surgery.evaluation.compare import observations, summary, values_of
 from ffn_surgery.evaluation.head import Head, Logits
 from ffn_surgery.models.load import Loader
 from ffn_surgery.models.source import Source
@@ -156,11 +157,18 @@ def test_no_tensor_holds_a_whole_batchs_logits(converted, data, out, small_slice
 
 def test_a_step_and_a_measurement_are_the_plain_means(converted, data, out, small_slices):
     def check(loop):
-        trainer, task, (one, other) = loop.trainer, loop.trainer.task, loop.held_out[-2:]
+        trainer, task, (one, other) = (
+            loop.trainer,
+            loop.trainer.task,
+            loop.stream.measured[0].batches[-2:],
+        )
         model, original = trainer.student.model, trainer.teacher.model
         assert other.padded
-        plain = compare(task, model, original, [one, other], on_labels=True)
-        assert trainer.measure([one, other]) == pytest.approx(plain, rel=1e-3, abs=1e-6)
+        seen = observations(task, model, original, [one, other], on_labels=True)
+        plain = values_of(summary(task, [one, other], seen))
+        assert trainer.measure([Measured(task, [one, other], 2)]) == pytest.approx(
+            plain, rel=1e-3, abs=1e-6
+        )
         assert plain["label_loss"] == pytest.approx(torch.tensor(plain["perplexity"]).log())
         wanted = 0.999 * plain["kl"] + 0.001 * plain["label_loss"]
         assert float(trainer.accumulate([one, other])) == pytest.approx(wanted, rel=1e-4)
