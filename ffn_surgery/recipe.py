@@ -48,7 +48,7 @@ class Recipe:
     # DATA. Short windows show more documents for the same tokens, and cost less.
     short_windows: tuple[tuple[int, float], ...] = (128, 0.45), (256, 0.35)
     # Training sees many more, and attention over long ones would be most of a small model's step.
-    training_windows: tuple[tuple[int, float], ...] = (128, 0.45), (256, 0.47)
+    training_windows: tuple[tuple[int, float], ...] = (128, 0.55), (256, 0.39)
     # Tokens of one document are alike, so windows are picked from a text several times too long.
     text_surplus: int = 7
     largest_text_surplus: int = 3_000_000
@@ -82,7 +82,7 @@ class Recipe:
     row_neighbours: int = 24
     most_leads: int = 4096
     # Writing a token costs more than training on it.
-    probing_passes: int = 4
+    probing_passes: int = 6
     # A source with a small weight still holds out this share, so that its figures mean something.
     least_held_out_share: float = 0.25
 

@@ -39,7 +39,8 @@ class Logits(NamedTuple):
         return logits if self.bias is None else logits.add_(self.bias[:, None])
 
     def log_probabilities(self) -> Tensor:
-        return self.columns().T.log_softmax(-1)
+        logits = functional.linear(self.states, self.weight, None).float()
+        return (logits if self.bias is None else logits.add_(self.bias)).log_softmax(-1)
 
     def slices(self) -> list[slice]:
         """Of nearly equal size."""
