@@ -78,6 +78,8 @@ class Recipe:
     recover_breadth: float = 0.2
     # Openings reach the usual languages surely, and neighbours whatever else a model knows.
     openings_share: float = 0.5
+    # A longer sample wanders back to what the model knows best.
+    probing_length: int = 96
     prompt_neighbours: int = 8
     row_neighbours: int = 24
     most_leads: int = 4096

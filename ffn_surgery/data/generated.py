@@ -44,15 +44,15 @@ def sample_tokens(model: Any, task: Encoder, tokens: int, salt: str, world: Worl
         first = torch.randint(vocabulary, (rows, 1), generator=generator)
         return torch.cat([torch.full_like(first, start), first], 1)
 
-    samples = continued(model, task, prompts, math.ceil(tokens / length), salt, world)
+    samples = continued(model, task, prompts, (math.ceil(tokens / length), length), salt, world)
     return samples.flatten()[:tokens]
 
 
 def continued(
-    model: Any, task: Encoder, prompts: Prompts, samples: int, salt: str, world: World
+    model: Any, task: Encoder, prompts: Prompts, shape: tuple[int, int], salt: str, world: World
 ) -> Tensor:
-    """At least these many samples, in rows of one length. They are the same for any world size."""
-    length = min(RECIPE.generated_length, task.length)
+    """(samples, length), or a few more rows. They are the same for any world size."""
+    samples, length = shape
     rounds = math.ceil(samples / max(1, _BATCHES_AT_ONCE * task.options.batch_tokens // length))
     rows = math.ceil(samples / rounds)
 

@@ -47,7 +47,7 @@ class Leads:
 
 def written(task: Task, model: Any, data: Sequence[Batch], wanted: Wanted) -> list[Batch]:
     """A causal language model goes on from each lead. Writing is slow, so it may serve again."""
-    leads, length = Leads(task, model, data), min(RECIPE.generated_length, task.length)
+    leads, length = Leads(task, model, data), min(RECIPE.probing_length, task.length)
     start = torch.tensor(task.opening, dtype=torch.long)
 
     def prompts(rows: int, generator: Generator) -> Tensor:
@@ -57,7 +57,9 @@ def written(task: Task, model: Any, data: Sequence[Batch], wanted: Wanted) -> li
 
     def write() -> dict[str, Tensor]:
         samples = math.ceil(wanted.tokens / wanted.passes / (length - len(start)))
-        return {"ids": continued(model, task, prompts, samples, wanted.salt, wanted.writers)}
+        return {
+            "ids": continued(model, task, prompts, (samples, length), wanted.salt, wanted.writers)
+        }
 
     ids = wanted.cache.load_or_compute("writing probing text", write)["ids"]
     ids, rng = ids[:, len(start) :].flatten(), Random(wanted.salt)

@@ -49,7 +49,7 @@ def test_neighbourhoods_lie_around_words_that_the_data_lacks():
 def test_prompts_of_any_length_are_kept_whole(original):
     task, model = opened(original, max_length=16)
     prompts = torch.tensor([[5, 6, FREE, FREE], [7, 8, 9, 10]])
-    ids = continued(model, task, lambda rows, generator: prompts, 2, "", ONE_PROCESS)
+    ids = continued(model, task, lambda rows, generator: prompts, (2, 16), "", ONE_PROCESS)
     assert ids.shape == (2, 16)
     assert ids[:, :4].where(prompts != FREE, FREE).equal(prompts)
     assert ids.min() >= 0
