@@ -74,7 +74,7 @@ class Recipe:
     masked_share: float = 0.15
 
     # BREADTH. The share of the tokens that probe what the data lacks.
-    convert_breadth: float = 0.125
+    convert_breadth: float = 0.15
     recover_breadth: float = 0.2
     # Openings reach the usual languages surely, and neighbours whatever else a model knows.
     openings_share: float = 0.5

@@ -96,7 +96,7 @@ def test_probing_keeps_what_narrow_data_loses_and_the_worst_is_shown(original, t
     options = tiny.QUICK | {"data": narrow, "tokens": 6000, "held_out_tokens": 1500}
     broad = ffn_surgery.convert(original, tmp_path / "broad", **options).last_fit
     plain = ffn_surgery.convert(original, tmp_path / "plain", breadth=0, **options).last_fit
-    assert (broad.breadth, plain.breadth, broad.tokens) == (0.125, 0, plain.tokens)
+    assert (broad.breadth, plain.breadth, broad.tokens) == (0.15, 0, plain.tokens)
     on_any_text = [
         tiny.kl(tiny.load(original), tiny.load(tmp_path / n)) for n in ("broad", "plain")
     ]
