@@ -14,5 +14,8 @@ from transformers import pipeline, set_seed
 
 set_seed(0)
 write = pipeline("text-generation", sys.argv[1], trust_remote_code=True)
-print("\n" + write("The history of the city begins", max_new_tokens=40)[0]["generated_text"])
+# A model this small repeats itself unless it is told not to.
+style = {"do_sample": True, "top_k": 20, "temperature": 0.7, "repetition_penalty": 1.2}
+written = write("The history of the city begins", max_new_tokens=40, no_repeat_ngram_size=2, **style)
+print("\n" + written[0]["generated_text"])
 PYTHON
