@@ -21,9 +21,9 @@ def _blurred(signal: Tensor, generator: Generator) -> Tensor:
 
 
 def _recoloured(pictures: Tensor, generator: Generator) -> Tensor:
-    """Channels mixed at random, which may be grey or a negative."""
+    """Channels mixed at random. Negatives would cost a fit much, and are seldom met."""
     channels = pictures.shape[1]
-    mixing = torch.randn(len(pictures), channels, channels, generator=generator)
+    mixing = torch.rand(len(pictures), channels, channels, generator=generator).square()
     return torch.einsum("boc,bchw->bohw", functional.normalize(mixing, p=1, dim=2), pictures)
 
 
