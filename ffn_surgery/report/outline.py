@@ -10,7 +10,7 @@ from ffn_surgery.report.chart import Chart
 from ffn_surgery.report.metrics import METRICS
 from ffn_surgery.report.schema import Provenance, Report, Stage
 from ffn_surgery.report.tables import Table, Verbatim
-from ffn_surgery.report.verdict import verdict_on
+from ffn_surgery.report.verdict import WARNING, verdict_on
 from ffn_surgery.surgery.site import CUSTOM
 from ffn_surgery.tasks.embedding import Embedding
 
@@ -49,7 +49,7 @@ def is_sentence_model(report: Report) -> bool:
 def outline(report: Report) -> list[Part]:
     surgery = () if report.is_control else (_replaced, _blocks)
     sections = (
-        _verdict,
+        _warning,
         _summary,
         _results,
         _samples,
@@ -62,8 +62,9 @@ def outline(report: Report) -> list[Part]:
     return [part for section in sections for part in section(report)]
 
 
-def _verdict(report: Report) -> Iterator[Part]:
-    yield from verdict.lines() if (verdict := verdict_on(report)) else ()
+def _warning(report: Report) -> Iterator[Part]:
+    if (verdict := verdict_on(report)) and verdict.is_damaged:
+        yield WARNING
 
 
 def _summary(report: Report) -> Iterator[Part]:
@@ -91,13 +92,16 @@ def _results(report: Report) -> Iterator[Part]:
     yield from doubts.of_weights(report)
     if result := report.evaluation:
         yield from doubts.of_evaluation(report.checked(result))
+    if (stage := report.last_fit) in report.lineage and stage.after:
+        yield from doubts.of_held_out(stage, report)
+    yield from verdict.lines() if (verdict := verdict_on(report)) else ()
+    if result:
         yield from (tables.evaluation_line(result), tables.evaluation_table(result))
         yield from (*tables.evaluation_notes(result), *tables.missed_lines(result))
         yield from tables.breadth_parts(result, result.metrics)
-    if (stage := report.last_fit) not in report.lineage:
+    if stage not in report.lineage:
         return
     if stage.after:
-        yield from doubts.of_held_out(stage, report)
         yield from (tables.held_out_line(stage), tables.held_out_table(stage))
         yield from (*tables.missed_lines(stage), *tables.breadth_lines(stage))
         yield (

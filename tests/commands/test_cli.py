@@ -107,6 +107,6 @@ def test_running_out_of_memory_is_explained(original, out, capsys, monkeypatch):
     def exhaust(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("ffn_surgery.commands.convert.distil", exhaust)
+    monkeypatch.setattr("ffn_surgery.commands.convert.operate", exhaust)
     assert main(["convert", str(original), str(out), *tiny.QUICK_FLAGS]) == 1
     assert "--batch-tokens" in capsys.readouterr().err

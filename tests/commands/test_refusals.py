@@ -18,7 +18,7 @@ def refused(converted, tmp_path, out, monkeypatch):
         pytest.fail("the long work began")
 
     for name in (
-        "commands.convert.distil",
+        "commands.convert.operate",
         "training.loop.Loop.run",
         "data.text_dataset.sample_tokens",
     ):

@@ -165,8 +165,7 @@ def test_attention_is_not_run_again_once_its_block_is_fitted(model_type):
 
 
 @pytest.mark.parametrize("share", [0.0, 0.6, 1.0])
-def test_a_block_aims_to_undo_its_share_of_the_earlier_error(share, monkeypatch):
-    monkeypatch.setitem(vars(RECIPE.open_ended), "correction", share)
+def test_a_block_aims_to_undo_its_share_of_the_earlier_error(share):
     original = tiny.model("gpt2")
     changed, shift = copy.deepcopy(original), torch.linspace(-0.01, 0.01, original.config.n_embd)
     changed.transformer.h[0].attn.c_proj.bias.data += shift
@@ -176,7 +175,7 @@ def test_a_block_aims_to_undo_its_share_of_the_earlier_error(share, monkeypatch)
         Replay(m, batches, sites, True) for m in (original, changed, original)
     )
     mlp = mlp_at(original, sites[0])
-    rows = corrective_rows(teacher, student, sites[0], mlp, measured, task, lambda _: None)
+    rows = corrective_rows(teacher, student, sites[0], mlp, measured, task, share, lambda _: None)
     (own,) = again.read(sites[0])
     torch.testing.assert_close(rows.targets, mlp(own.inputs) - share * shift)
 

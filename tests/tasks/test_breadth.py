@@ -77,8 +77,7 @@ def test_a_share_of_the_batches_are_new_inputs_without_labels(name, tmp_path):
     batches = streamed(task, model, 100, breadth=0.3, scored=True).batches
     own = {id(batch) for batch in task.stream._first[0].batches}
     plain, probing = ([b for b in batches if (id(b) in own) == is_own] for is_own in (True, False))
-    share = sum(b.tokens for b in probing) / sum(b.tokens for b in batches)
-    assert share == pytest.approx(0.3, abs=0.06)
+    assert sum(batch.tokens for batch in probing) == pytest.approx(300, abs=40)
     assert {label for batch in probing for label in batch.labels} == {None}
 
     key = next(k for k in plain[0].load() if k.startswith(("input_", "pixel_")))

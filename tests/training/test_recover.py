@@ -22,7 +22,7 @@ SETTINGS |= {"learning_rate": 3e-4, "evaluations": 2, "device": "cpu"}
 def test_a_run_that_only_does_harm_returns_the_starting_model(converted, data, out):
     settings = SETTINGS | {"learning_rate": 0.5, "tokens": 2000}
     stage = ffn_surgery.recover(converted, out, data=data, **settings).stages[-1]
-    assert stage.after == stage.before
+    assert stage.before.items() < stage.after.items()
     assert (out / "model.safetensors").read_bytes() == (
         converted / "model.safetensors"
     ).read_bytes()
