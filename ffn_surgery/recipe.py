@@ -23,6 +23,8 @@ class Regularization:
     # Rows that are much alike want smaller steps of refinement, and their light ones thinned out.
     rate_scale: float = 1.0
     most_rows_per_unit: int | None = None
+    # Times the usual breadth. A changed picture takes the place of a new one, and costs more.
+    breadth_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Recipe:
         leverage_power=0.0,
         rate_scale=0.6,
         most_rows_per_unit=15,
+        breadth_scale=0.25,
     )
 
     # DATA. Short windows show more documents for the same tokens, and cost less.

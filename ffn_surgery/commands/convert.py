@@ -83,7 +83,7 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
         "folder": output.work,
         "cache": cache,
     }
-    breadth = RECIPE.convert_breadth if options.breadth is None else options.breadth
+    breadth = task.breadth(options.breadth, RECIPE.convert_breadth)
     how = where | {"breadth": breadth, "scored": limits.need_labels(options)}
     stream = Stream(StreamConfig.of(options, "convert", least_tokens(plan), **how), tasks)
 

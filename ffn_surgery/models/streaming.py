@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ffn_surgery.models.linears import is_linear
+from ffn_surgery.runtime.device import free_memory
 from ffn_surgery.runtime.offload import address_of
 from ffn_surgery.runtime.progress import log
 
@@ -71,10 +72,6 @@ class Streaming(TorchDispatchMode):
         elif not func.is_view:
             args, kwargs = tree_map_only(Tensor, self._fetched, (args, kwargs))
         return func(*args, **(kwargs or {}))
-
-
-def free_memory(device: torch.device) -> float:
-    return torch.cuda.mem_get_info(device.index)[0] if device.type == "cuda" else torch.inf
 
 
 @contextmanager

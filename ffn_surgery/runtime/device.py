@@ -1,7 +1,10 @@
 """Where the work runs, and the fastest matrix products there. Solves run outside both contexts."""
 
+import math
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,16 +12,44 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ffn_surgery.errors import explained
+from ffn_surgery.errors import SurgeryError, explained
 
 # oneDNN first reorders the weights, which few rows do not repay.
 _LEAST_ROWS = 128
+_DEVICE_FILES = Path("/dev")
+
+
+def default_device() -> str:
+    """A machine whose GPU torch cannot use would be a hundred times slower, and seem to work."""
+    if torch.cuda.is_available():
+        return "cuda"
+    if any(_DEVICE_FILES.glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in (
+        "",
+        "-1",
+    ):
+        raise SurgeryError(
+            f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it.",
+            "Install a build of torch that suits its driver, or give --device cpu.",
+        )
+    return "cpu"
+
+
+def free_memory(device: torch.device) -> float:
+    """In bytes. Main memory is planned apart, so a CPU has no limit here."""
+    if device.type == "cpu":
+        return math.inf
+    torch.accelerator.empty_cache()
+    return torch.accelerator.get_memory_info(device.index)[0]
+
+
+def peak_memory(device: torch.device) -> int:
+    return torch.accelerator.max_memory_allocated(device.index)
 
 
 def choose_device(name: str | None) -> torch.device:
     """The named device, or a CUDA GPU if there is one."""
     with explained(f"Cannot use the device `{name}`", "Give --device cpu, cuda or cuda:N."):
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name or default_device())
         torch.zeros(1, device=device, dtype=torch.float64).item()
     return device
 

@@ -71,6 +71,10 @@ class Task(Encoder):
             return RECIPE.open_ended
         return RECIPE.pictures if self.reads_images else RECIPE.one_job
 
+    def breadth(self, given: float | None, usual: float) -> float:
+        """The share of the tokens that probe what the data lacks."""
+        return usual * self.regularization.breadth_scale if given is None else given
+
     @abstractmethod
     def predict(self, model: nn.Module, batch: Batch) -> Any:
         """What the loss compares: rows, in the order of the examples."""

@@ -15,6 +15,7 @@ from accelerate.utils import patch_environment
 from torch import distributed
 
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.runtime.device import choose_device, default_device
 from ffn_surgery.runtime.distributed import World, launched_processes
 
 _USE_A_CONFIG = "Launch with --config_file configs/accelerate/ddp.yaml or fsdp2.yaml."
@@ -67,7 +68,7 @@ def _refuse_what_is_not_run(device: str | None) -> None:
         )
     if asked:
         raise SurgeryError(f"accelerate is set up for {asked[0]}, which is not run.", _USE_A_CONFIG)
-    if device not in (None, "cpu", "cuda"):
+    if device not in (None, "cpu", "cuda") and launched_processes() > 1:
         raise SurgeryError(
             f"The device cannot be `{device}`: accelerate assigns devices.",
             "Give --device cpu or cuda, and choose GPUs with CUDA_VISIBLE_DEVICES.",
@@ -84,22 +85,21 @@ def joined(
     # CPU, and transformers would leave all but the first process's weights unread.
     with patch_environment(accelerate_use_fsdp="false"):
         group = InitProcessGroupKwargs(backend=None, timeout=_LONGEST_WAIT)
-        on_cpu = device == "cpu" or not torch.cuda.is_available()
+        chosen = choose_device(device) if launched_processes() == 1 else None
+        on_cpu = (chosen.type if chosen else device or default_device()) != "cuda"
         with explained("accelerate cannot start", "Check the launcher's options."):
             accelerator = Accelerator(
                 cpu=on_cpu, kwargs_handlers=[group], log_with=[*trackers] or None, project_dir=logs
             )
         size = accelerator.num_processes
-        if device and accelerator.device.type != device:
+        if not chosen and device and accelerator.device.type != device:
             raise SurgeryError(f"There is no `{device}` device to use.", "Leave out --device.")
         if size != launched_processes():
             raise SurgeryError(
                 f"{launched_processes()} processes were launched, but accelerate joined {size}.",
                 "Check `accelerate env`; on CPUs, set ACCELERATE_USE_CPU=true.",
             )
-        if size > 1:
-            atexit.register(_leave)
-        place = "cpu" if on_cpu else str(accelerator.device)
+        place = str(chosen or ("cpu" if on_cpu else accelerator.device))
         yield Cluster(
             accelerator,
             World(accelerator.process_index, size, place),
@@ -108,6 +108,10 @@ def joined(
             checkpoints_activations=_switched_on("FSDP_ACTIVATION_CHECKPOINTING"),
             compiles=os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO").upper() != "NO",
         )
+        # Only after a clean end. Otherwise it would wait for peers that are stuck in a collective,
+        # and the launcher could not see the failure and stop them.
+        if size > 1:
+            atexit.register(_leave)
 
 
 def _leave() -> None:

@@ -15,6 +15,7 @@ from ffn_surgery.evaluation.compare import LABEL_LOSS
 from ffn_surgery.fit.optimizer import rate_factor
 from ffn_surgery.report import doubts, limits
 from ffn_surgery.report.schema import CurvePoint, Metrics, Training
+from ffn_surgery.runtime.device import peak_memory
 from ffn_surgery.runtime.progress import log, progress
 from ffn_surgery.training.checkpoints import Checkpoints, State
 from ffn_surgery.training.metrics import Note
@@ -109,7 +110,7 @@ class Loop:
             learning_rate=rate,
             tokens_per_second=tokens / seconds,
             seconds_left=self._seconds / self._tokens * tokens * (1 - step.done) / width,
-            **({"peak_gpu_bytes": torch.cuda.max_memory_allocated()} if mine.is_cuda else {}),
+            **({} if mine.is_cpu else {"peak_gpu_bytes": peak_memory(mine.device)}),
         )
 
     def _evaluate(self) -> None:

@@ -132,7 +132,7 @@ class Recovery:
         """A run keeps the one that it began with, in whichever release."""
         if not then:
             usual = 0 if self.options.label_weight else RECIPE.recover_breadth
-            breadth = usual if self.options.breadth is None else self.options.breadth
+            breadth = self.task.breadth(self.options.breadth, usual)
             return {
                 "passes": math.inf,
                 "breadth": breadth,

@@ -124,7 +124,8 @@ def runs_of_tokens(monkeypatch):
 
     def watch(owner, function, name, place):
         def watched(*arguments, real=getattr(owner, function)):  # noqa: B008
-            for batch in getattr(arguments[place], "batches", arguments[place]):
+            given = getattr(arguments[place], "batches", arguments[place])
+            for batch in (batch for each in given for batch in getattr(each, "batches", [each])):
                 for ids in batch.load()["input_ids"].tolist():
                     runs = (tuple(ids[at : at + 8]) for at in range(len(ids) - 7))
                     seen[name] |= {run for run in runs if 0 not in run}
@@ -132,8 +133,8 @@ def runs_of_tokens(monkeypatch):
 
         monkeypatch.setattr(owner, function, watched)
 
-    watch(convert, "distil", "fitted", 1)
-    watch(convert, "compare", "held out", 3)
+    watch(convert, "operate", "fitted", 1)
+    watch(convert, "on_sources", "held out", 2)
     watch(Trainer, "accumulate", "trained", 1)
     watch(Trainer, "measure", "measured", 1)
     return seen

@@ -12,7 +12,6 @@ from ffn_surgery.data.windows import window_batch
 from ffn_surgery.evaluation.compare import compare
 from ffn_surgery.models.linears import is_linear
 from ffn_surgery.models.probe import find_probe
-from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.surgery.distil import Method, distil
 from ffn_surgery.surgery.replay import Replay, ResidualWatch, can_skip_finished
