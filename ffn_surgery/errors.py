@@ -66,7 +66,11 @@ def explained(cause: str, cure: str, *let_through: type[Exception]) -> Iterator[
     try:
         yield
     except Exception as error:
-        if isinstance(error, (SurgeryError, *let_through)):
+        # Running out of memory is no fault of the input. Importing torch here would be slow.
+        if (
+            isinstance(error, (SurgeryError, *let_through))
+            or type(error).__name__ == "OutOfMemoryError"
+        ):
             raise
         if fault := missing_package(error, cause):
             raise fault from error

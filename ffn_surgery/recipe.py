@@ -164,7 +164,7 @@ class Recipe:
     # RECOVERY. Tokens in a step, for each square root of the budget: a long run wants quiet steps.
     step_tokens: float = 1.5
     # The peak rate holds the loss this share above its minimum, or less in a run of few steps.
-    noise_floor: float = 0.25
+    noise_floor: float = 0.5
     steps_for_full_floor: int = 500
     # Over the weights' size. Beyond it, steps are no longer small.
     most_relative_rate: float = 0.006

@@ -23,10 +23,13 @@ from ffn_surgery.training import checkpoints, shards
 
 job, processes, kills = json.loads(Path(sys.argv[1]).read_text()), *map(int, sys.argv[2:])
 steps, out = job.pop("steps"), Path(job["out"])
-unfinished = work(out) / "checkpoints/unfinished"
 sync = shards.sync
 for late in ("datasets", "torch._dynamo", "transformers.models.gpt2.modeling_gpt2"):
     import_module(late)
+
+
+def saving():
+    return {*work(out).glob("checkpoints/*unfinished*")}
 
 
 def slow_sync(path):
@@ -76,14 +79,14 @@ def kill_once(moment, step, rng):
     else:
         wait_until(lambda: (now := progress())[0] not in ([], last_start) and now[1] >= step, world)
         if moment == "save":
-            wait_until(lambda: not unfinished.exists(), world)
-            wait_until(unfinished.exists, world)
+            wait_until(lambda: not saving(), world)
+            wait_until(saving, world)
         time.sleep(rng.uniform(0, 0.01 if moment == "save" else 0.05))
     for each in world:
         each.kill()
     for each in world:
         each.join()
-    in_a_save = moment != "start" and unfinished.exists()
+    in_a_save = moment != "start" and bool(saving())
     return {"exit": world[0].exitcode, "in a save": in_a_save, "step": progress()[1]}
 
 

@@ -10,7 +10,7 @@ from collections import Counter
 from functools import partial
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
 from torch.utils.backend_registration import (
     _DummyBackendModule,
     _setup_privateuseone_for_python_backend,
@@ -20,8 +20,9 @@ aten = torch.ops.aten
 NAME, CPU = "sim", torch.device("cpu")
 # In DLPack, the code for a device that is none of the usual ones.
 _EXTENSION, _HOST = 12, 1
-_MOVES = aten._to_copy.default, aten.copy_.default
-_TAKE_CPU_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_MOVES = "_to_copy", "copy_"
+_READ_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 _pointer_in = ctypes.pythonapi.PyCapsule_GetPointer
@@ -40,7 +41,6 @@ class _Backend(_DummyBackendModule):
 
 
 _setup_privateuseone_for_python_backend(NAME, _Backend())
-DEVICE = torch.device(NAME, 0)
 
 
 def _relabelled(tensor, kind):
@@ -52,14 +52,24 @@ def _relabelled(tensor, kind):
 
 
 def _is_there(value):
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+    return isinstance(value, Tensor) and value.is_sim
+
+
+def _mapped(change, value):
+    """Far faster than a pytree."""
+    if isinstance(value, Tensor):
+        return change(value)
+    is_nested = type(value) in (list, tuple)
+    return type(value)([_mapped(change, each) for each in value]) if is_nested else value
 
 
 class Device:
     """An allocation beyond `capacity` bytes raises as CUDA's does."""
 
     def __init__(self):
-        self.capacity, self.used, self.peak, self.counts = float("inf"), 0, 0, Counter()
+        self.capacity, self.used, self.peak = float("inf"), 0, 0
+        self.counts, self._sizes = Counter(), {}
+        self.on_wait = lambda: None
 
     def _allocated(self, tensor):
         storage = tensor.untyped_storage()
@@ -67,59 +77,71 @@ class Device:
             raise torch.OutOfMemoryError("The simulated device is out of memory.")
         self.used += size
         self.peak = max(self.peak, self.used)
-        weakref.finalize(storage, self._freed, size)
+        self._sizes[weakref.ref(storage, self._freed)] = size
         return _relabelled(tensor, _EXTENSION)
 
-    def _freed(self, size):
-        self.used -= size
+    def _freed(self, reference):
+        self.used -= self._sizes.pop(reference)
 
-    def kernel(self, func, /, *args, **kwargs):
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        wanted = kwargs.get("device")
-        if func.is_view or torch.Tag.inplace_view in func.tags:
-            return func.redispatch(_ON_CPU, *args, **kwargs)
-        stays = wanted is None or wanted.type == NAME
-        self._note(func, args, kwargs, tensors, stays)
-        originals = {}
+    def wait(self, *_):
+        self.counts["synchronisations"] += 1
+        self.on_wait()
 
-        def on_host(tensor):
-            host = _relabelled(tensor, _HOST) if _is_there(tensor) else tensor
-            originals[id(host)] = tensor
-            return host
+    def kernel(self, operator):
+        if operator.is_view or torch.Tag.inplace_view in operator.tags:
+            return partial(operator.redispatch, _ON_CPU)
+        name, tags = operator.overloadpacket.__name__, {*operator.tags}
+        reads = name != "index" and bool(tags & _READ_VALUES)
 
-        args, kwargs = tree_map_only(torch.Tensor, on_host, (args, kwargs))
-        result = func(*args, **kwargs | ({"device": CPU} if wanted and stays else {}))
+        def run(*args, **kwargs):
+            originals, strays = {}, []
 
-        def placed(tensor):
-            if id(tensor) in originals:
-                return originals[id(tensor)]
-            return self._allocated(tensor) if stays else tensor
+            def on_host(tensor):
+                host = _relabelled(tensor, _HOST) if tensor.is_sim else tensor
+                originals[id(host)] = tensor
+                if host is tensor and tensor.ndim:
+                    strays.append(tensor)
+                return host
 
-        return tree_map_only(torch.Tensor, placed, result)
+            def placed(tensor):
+                if id(tensor) in originals:
+                    return originals[id(tensor)]
+                return self._allocated(tensor) if stays else tensor
 
-    def _note(self, func, args, kwargs, tensors, stays):
-        name = func.overloadpacket.__name__
-        self.counts[name] += 1
-        if func in _MOVES:
-            is_copy = func is aten.copy_.default
-            source, target = _is_there(args[is_copy]), _is_there(args[0]) if is_copy else stays
-            self.counts["transfers"] += source != target
-            # CUDA waits for its queue in either direction, unless it is told not to.
-            is_eager = kwargs.get("non_blocking") or (len(args) > 2 and args[2])
-            self.counts["uploads that wait"] += target and not source and not is_eager
-            self.counts["synchronisations"] += source and not target
-            return
-        is_masked = name in _TAKE_CPU_INDICES and any(
-            _is_there(each) and each.dtype == torch.bool for each in args[1]
+            wanted = kwargs.get("device")
+            stays = wanted is None or wanted.type == NAME
+            hosts, named = (
+                _mapped(on_host, args),
+                {k: _mapped(on_host, v) for k, v in kwargs.items()},
+            )
+            if name in _MOVES:
+                self._note_move(name, args, kwargs, stays)
+            elif name in _INDEXING and args[0].is_sim:
+                self._note_indices(args[1], strays)
+            elif strays and wanted is None:
+                raise RuntimeError(f"Expected all tensors to be on the same device in {operator}.")
+            elif reads:
+                self.wait()
+            named |= {"device": CPU} if wanted and stays else {}
+            return _mapped(placed, operator(*hosts, **named))
+
+        return run
+
+    def _note_move(self, name, args, kwargs, stays):
+        source, target = (
+            (args[1].is_sim, args[0].is_sim) if name == "copy_" else (args[0].is_sim, stays)
         )
-        sized_by_values = torch.Tag.dynamic_output_shape in func.tags and name != "index"
-        reads = torch.Tag.data_dependent_output in func.tags
-        self.counts["synchronisations"] += is_masked or sized_by_values or reads
-        if name in _TAKE_CPU_INDICES and _is_there(args[0]):
-            tensors = [args[0], *tree_leaves(args[2:3])]
-        here = [each for each in tensors if not _is_there(each) and each.ndim]
-        if here and "device" not in kwargs and any(map(_is_there, tensors)):
-            raise RuntimeError(f"Expected all tensors to be on the same device in {func}.")
+        self.counts["transfers"] += source != target
+        # CUDA waits for its queue in either direction, unless it is told not to.
+        if source != target and (source or not (kwargs.get("non_blocking") or any(args[2:]))):
+            self.wait()
+
+    def _note_indices(self, indices, strays):
+        """CUDA takes indices from the CPU, but no values."""
+        if any(all(each is not index for index in indices) for each in strays):
+            raise RuntimeError("Expected the values to be on the device that they are put on.")
+        if strays or any(_is_there(each) and each.dtype == torch.bool for each in indices):
+            self.wait()
 
 
 def _operators():
@@ -138,12 +160,12 @@ def _operators():
 device = Device()
 _library = torch.library.Library("aten", "IMPL")
 for _operator in _operators():
-    _library.impl(_operator, partial(device.kernel, _operator), "PrivateUse1")
+    _library.impl(_operator, device.kernel(_operator), "PrivateUse1")
 torch.autograd.set_multithreading_enabled(False)
 # As between the CPU and CUDA, a weight that moves stays the same object.
 for _key in ("PrivateUse1", "AutogradPrivateUse1"):
     _library.impl("_has_compatible_shallow_copy_type", lambda one, other: True, _key)
-torch.accelerator.synchronize = lambda _=None: device.counts.update(["synchronisations"])
+torch.accelerator.synchronize = device.wait
 torch.accelerator.empty_cache = lambda: None
 torch.accelerator.max_memory_allocated = lambda _=None: device.peak
 torch.accelerator.get_memory_info = lambda _=None: (device.capacity - device.used, device.capacity)

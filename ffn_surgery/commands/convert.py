@@ -44,9 +44,9 @@ from ffn_surgery.runtime.offload import Offload
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.runtime.step_cache import StepCache
-from ffn_surgery.surgery.estimate import estimate, least_disk
+from ffn_surgery.surgery.estimate import estimate, least_activations, least_disk
 from ffn_surgery.surgery.plan import least_tokens, require_sites
-from ffn_surgery.surgery.sensitivity import Calibration
+from ffn_surgery.surgery.sensitivity import Calibration, within_memory
 from ffn_surgery.surgery.verify import check_mlps
 from ffn_surgery.tasks.choose import choose_tasks
 from ffn_surgery.training.launch import joined
@@ -104,9 +104,13 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
         cache.depends_on(origin.weights_sha256, identity(options), asdict(RECIPE))
         with fast_products(device):
             data = stream.start(original)
-        for batch in data.batches:
-            cache.depends_on(batch.load())
+        needed = least_activations(plan, count_tokens(data.batches))
+        world.all_gather(lambda: output.require_space(needed))
         on = Calibration(task, data.batches, plan.sites, options.seed, offload, cache, world)
+        if len((on := within_memory(original, on)).batches) > len(data.batches):
+            stream.measure_in_parts(max(batch.tokens for batch in on.batches))
+        for batch in on.batches:
+            cache.depends_on(batch.load())
 
         def on_data(model: nn.Module) -> Metrics:
             return values_of(on_sources(model, original, stream.measured, world))

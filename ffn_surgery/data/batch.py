@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ffn_surgery.data.stored import loaded, stored
+from ffn_surgery.runtime.device import uploaded
 from ffn_surgery.runtime.forward import run
 
 NO_TARGET = -100
@@ -102,8 +103,39 @@ class Batch:
         """(predictions, k) from (examples, positions, k). Some models prepend positions."""
         if self.mask is None:
             return outputs.flatten(0, -2)
-        outputs = outputs[:, -self.mask.shape[1] :]
-        return outputs.flatten(0, 1) if self.mask.all() else outputs[self.mask.to(outputs.device)]
+        rows = outputs[:, -self.mask.shape[1] :].flatten(0, 1)
+        if self.mask.all():
+            return rows
+        # Given the mask itself, a GPU would have to say how many rows it picks.
+        return rows.index_select(0, uploaded(self.mask.flatten().nonzero()[:, 0], rows.device))
+
+    def in_parts(self, tokens: int) -> list["Batch"]:
+        """Of about these many tokens, or of one example each."""
+        size = max(1, self.examples * tokens // self.tokens)
+        if size >= self.examples:
+            return [self]
+        return [
+            self._part(at, min(at + size, self.examples)) for at in range(0, self.examples, size)
+        ]
+
+    def _part(self, start: int, end: int) -> "Batch":
+        def rows(value: Any) -> Any:
+            # An example may have several rows of an argument, as it has of patches.
+            if not isinstance(value, Tensor) or not value.ndim or len(value) % self.examples:
+                return value
+            each = len(value) // self.examples
+            return value[start * each : end * each]
+
+        tokens = self.tokens * end // self.examples - self.tokens * start // self.examples
+        return replace(
+            self,
+            load=lambda: {name: rows(value) for name, value in self.load().items()},
+            examples=end - start,
+            tokens=tokens,
+            mask=rows(self.mask),
+            targets=rows(self.targets),
+            labels=self.labels[start:end],
+        )
 
 
 class Sample(NamedTuple):
@@ -123,6 +155,18 @@ class Probe(NamedTuple):
 
 def count_tokens(parts: Iterable[Batch | Example]) -> int:
     return sum(part.tokens for part in parts)
+
+
+def in_parts(batches: Iterable[Batch], tokens: int) -> list[Batch]:
+    return [part for batch in batches for part in batch.in_parts(tokens)]
+
+
+def heaviest(batches: Iterable[Batch]) -> list[Batch]:
+    """Those that could need the most memory: for attention, and for all else."""
+    every = list(batches)
+    longest = max(every, key=lambda batch: batch.tokens**2 / batch.examples)
+    largest = max(every, key=lambda batch: batch.tokens)
+    return [longest, largest] if largest.tokens > longest.tokens else [longest]
 
 
 def leading(batches: Sequence[Batch], tokens: float) -> Sequence[Batch]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
-from ffn_surgery.data.batch import Batch, Probe, count_tokens, leading
+from ffn_surgery.data.batch import Batch, Probe, count_tokens, in_parts, leading
 from ffn_surgery.data.dataset import Dataset, Round, StreamConfig
 from ffn_surgery.data.encoder import Encoder, Wanted
 from ffn_surgery.data.history import Earlier, UsedRows
@@ -197,6 +197,12 @@ class Stream:
         config.cache.depends_on([each.fingerprint for each in self.datasets])
         wanted = Wanted(tokens, passes, first.salt("probing", number), writers, config.cache)
         return [*rounds, Round(first.task.probing(model, data, first.layout, wanted), LeftOut())]
+
+    def measure_in_parts(self, tokens: int) -> None:
+        self.measured = [
+            Measured(task, in_parts(batches, tokens), len(in_parts(batches[:counted], tokens)))
+            for task, batches, counted in self.measured
+        ]
 
     def account(self) -> dict[str, Any]:
         """The fields that a report gives its data."""

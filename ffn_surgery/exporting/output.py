@@ -17,6 +17,7 @@ from ffn_surgery.runtime.ownership import json_with, may_replace, require_ours, 
 
 CHECKPOINTS = "checkpoints"
 _LOCK, _POINTER = "ffn_surgery.lock", "original.json"
+_HOLDER = "ffn_surgery.holder"
 _POINTER_VERSION = 1
 _IS_POINTER = json_with("path")
 _ANOTHER = "Give a new or empty folder as OUT."
@@ -127,21 +128,45 @@ def locked(work: Path, out: Path) -> Iterator[None]:
     with explained(f"Cannot write to {work}", "Give an OUT in a folder that you own."):
         was_empty = work.is_dir() and not any(work.iterdir())
         work.mkdir(parents=True, exist_ok=True)
+        _free_from_an_earlier_start(work)
         try:
             lock.acquire(blocking=False)
         except Timeout:
             raise SurgeryError(
                 f"Another run is writing {out}.", "Wait for it, or give another OUT."
             ) from None
+        if job := _job():
+            write_whole(work / _HOLDER, json.dumps(job).encode())
+        else:
+            (work / _HOLDER).unlink(missing_ok=True)
     try:
         yield
     finally:
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
+        for name in (_HOLDER, _LOCK):
+            with suppress(OSError):
+                (work / name).unlink()
         lock.release()
         if not was_empty:
             with suppress(OSError):
                 work.rmdir()
+
+
+def _job() -> tuple[str, int] | None:
+    """Slurm's name for this job, and how often it has been requeued."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
+    name = f"{os.environ.get('SLURM_CLUSTER_NAME')} {os.environ['SLURM_JOB_ID']}"
+    return name, int(os.environ.get("SLURM_RESTART_COUNT", "0"))
+
+
+def _free_from_an_earlier_start(work: Path) -> None:
+    """On a shared file system, a lock can outlive the machine that held it. Slurm starts a job
+    again only once it is dead, so that job's own lock is sure to be stale.
+    """
+    with suppress(OSError, ValueError):
+        name, restarts = json.loads((work / _HOLDER).read_bytes())
+        if (job := _job()) and job[0] == name and job[1] > restarts:
+            (work / _LOCK).unlink()
 
 
 def work_beside(converted: Source) -> Path | None:

@@ -53,6 +53,8 @@ def _of_plan(plan: Inspection) -> Iterator[str | Table]:
             f"memory, {cost.disk / 1e9:.1f} GB of disk and {math.ceil(cost.seconds / 60):,} min"
             + (", with the weights on disk." if cost.weights_on_disk else ".")
         )
+        if cost.device_memory:
+            yield f"It is fastest with {cost.device_memory / 1e9:.1f} GB free on the device."
 
 
 def _of_report(report: Report) -> Iterator[str | Table]:

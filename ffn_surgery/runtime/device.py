@@ -46,6 +46,13 @@ def peak_memory(device: torch.device) -> int:
     return torch.accelerator.max_memory_allocated(device.index)
 
 
+def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    """A plain copy to a GPU would first wait for all the work that is queued there."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
 def choose_device(name: str | None) -> torch.device:
     """The named device, or a CUDA GPU if there is one."""
     with explained(f"Cannot use the device `{name}`", "Give --device cpu, cuda or cuda:N."):

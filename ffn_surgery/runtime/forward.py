@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ffn_surgery.runtime.device import uploaded
+
 # Larger values are masks, such as the logits of padding.
 _LARGEST_OUTPUT = 1e8
 
@@ -30,7 +32,7 @@ def run(model: nn.Module, inputs: Mapping[str, Any], seed: int = 0) -> Any:
 
     def copy(tensor: Tensor) -> Tensor:
         dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(weight.device, dtype, copy=True)
+        return uploaded(tensor.to(dtype, copy=True), weight.device)
 
     gpus = [weight.device.index] if weight.is_cuda else []
     with torch.random.fork_rng(gpus, device_type="cuda"):

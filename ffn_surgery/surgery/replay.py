@@ -24,6 +24,7 @@ from ffn_surgery.models.patching import replaced_forward
 from ffn_surgery.runtime.distributed import ONE_PROCESS, World
 from ffn_surgery.runtime.forward import tensors_in
 from ffn_surgery.runtime.offload import IN_MEMORY, Offload
+from ffn_surgery.runtime.progress import log
 from ffn_surgery.surgery.site import Site
 from ffn_surgery.surgery.trace import is_transparent
 from ffn_surgery.surgery.verify import agree, as_rows, observe
@@ -306,5 +307,18 @@ def can_skip_finished(model: PreTrainedModel, batch: Batch, sites: Sequence[Site
 
     try:
         return all(map(is_unchanged, sites))
-    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, SurgeryError):
+    except (
+        RuntimeError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        SurgeryError,
+    ) as error:
+        # A model may choke on a skipped layer, but a fault of the device says nothing of that.
+        if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "device" in str(
+            error
+        ):
+            raise
+        log(f"Skipping finished layers fails with {type(error).__name__}: {str(error)[:200]}")
         return False

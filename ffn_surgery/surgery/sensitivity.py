@@ -3,21 +3,22 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ffn_surgery.data.batch import Batch, count_tokens, leading
+from ffn_surgery.data.batch import Batch, count_tokens, heaviest, in_parts, leading
 from ffn_surgery.errors import SurgeryError
 from ffn_surgery.modeling_swiglu import module_at
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.device import fast_products, flushing_denormals
 from ffn_surgery.runtime.distributed import ONE_PROCESS, World
 from ffn_surgery.runtime.offload import IN_MEMORY, Offload, TensorStore
-from ffn_surgery.runtime.progress import progress
+from ffn_surgery.runtime.progress import log, progress
+from ffn_surgery.runtime.room import fits, largest_that_fits
 from ffn_surgery.runtime.step_cache import Entry, StepCache
 from ffn_surgery.surgery.site import Site
 from ffn_surgery.surgery.taps import spilling, tapped
@@ -160,11 +161,29 @@ class _Meter:
         return Sensitivity(self.metric, leverage.float(), sizes, counts, irregular)
 
 
+def within_memory(model: PreTrainedModel, on: Calibration) -> Calibration:
+    """With batches that are halved until the gradient pass, which needs the most, fits."""
+    if model.device.type == "cpu":
+        return on
+    largest = max(batch.tokens for batch in on.batches)
+
+    def attempt(tokens: int) -> bool:
+        alone = replace(on, batches=heaviest(in_parts(on.batches, tokens)), world=ONE_PROCESS)
+        with fast_products(model.device):
+            return all(
+                on.world.all_gather(lambda: fits(lambda: _measure(model, alone, "Trying a batch")))
+            )
+
+    if (tokens := largest_that_fits(largest, attempt)) < largest:
+        log(f"Batches are cut to {tokens:,} tokens, to fit on {model.device}.")
+    return replace(on, batches=in_parts(on.batches, tokens))
+
+
 @flushing_denormals()
 def sensitivities(model: PreTrainedModel, on: Calibration) -> dict[Site, Sensitivity]:
     def measure() -> Entry:
         with fast_products(model.device):
-            meters = _measure(model, on)
+            meters = _measure(model, on, "Measuring sensitivity")
         _require_exercised(meters, count_tokens(on.batches))
         results = enumerate(vars(meter.result()) for meter in meters.values())
         return {f"{index} {name}": each[name] for index, each in results for name in each}
@@ -177,7 +196,7 @@ def sensitivities(model: PreTrainedModel, on: Calibration) -> dict[Site, Sensiti
     return {site: Sensitivity(**fields[index]) for index, site in enumerate(on.sites)}
 
 
-def _measure(model: PreTrainedModel, on: Calibration) -> dict[Site, _Meter]:
+def _measure(model: PreTrainedModel, on: Calibration, title: str) -> dict[Site, _Meter]:
     task, batches, sites, offload, world = on.task, on.batches, on.sites, on.offload, on.world
     tokens = gradient_tokens(count_tokens(batches), max(s.features for s in sites), task.even)
     counted = len(leading(batches, tokens))
@@ -186,7 +205,7 @@ def _measure(model: PreTrainedModel, on: Calibration) -> dict[Site, _Meter]:
     store, generator = offload.weight_store(), torch.Generator().manual_seed(on.seed + world.rank)
     meters = {site: _Meter(site, task.even, store) for site in sites}
     with ExitStack() as stack, torch.enable_grad():
-        advance = stack.enter_context(progress("Measuring sensitivity", sum(wanted)))
+        advance = stack.enter_context(progress(title, sum(wanted)))
         for site, meter in meters.items():
             second = module_at(model, site.second)
             stack.enter_context(second.register_forward_pre_hook(meter.before))

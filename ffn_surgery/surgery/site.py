@@ -94,8 +94,11 @@ class BlockFit(Record):
 
 
 class Estimate(Record):
-    """Roughly what `convert` would take on this machine, in bytes and seconds."""
+    """Roughly what `convert` would take on this machine, in bytes and seconds. With less than
+    `device_memory`, it runs more slowly.
+    """
 
+    device_memory: int = 0
     memory: int
     disk: int
     seconds: float

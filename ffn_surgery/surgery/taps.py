@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ffn_surgery.runtime.device import free_memory
 from ffn_surgery.runtime.offload import Offload, address_of
 
 HELD_BYTES = 400 << 20
+_HELD_SHARE = 0.5
 
 # Called with a value and its gradient, each as (rows, features).
 type Watcher = Callable[[Tensor, Tensor], None]
@@ -37,20 +39,24 @@ def tapped(value: Tensor, watcher: Watcher) -> Tensor:
 
 
 def spilling(model: nn.Module, offload: Offload) -> AbstractContextManager[Any]:
-    """For one backward pass: beyond HELD_BYTES, what it will need waits on disk."""
-    weights = set(map(address_of, model.parameters()))
-    store, held = offload.store(), 0
+    """For one backward pass: beyond HELD_BYTES, or a share of a device's free memory, what it will
+    need waits on disk.
+    """
+    weights, device = set(map(address_of, model.parameters())), next(model.parameters()).device
+    store = offload.store()
+    room = HELD_BYTES if device.type == "cpu" else _HELD_SHARE * free_memory(device)
 
-    def pack(tensor: Tensor) -> Tensor:
-        nonlocal held
+    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        nonlocal room
         tensor = tensor.detach()
-        if not tensor.is_cpu or address_of(tensor) in weights:
-            return tensor
-        if held + tensor.nbytes <= HELD_BYTES:
-            held += tensor.nbytes
-            return tensor
+        if tensor.device != device or address_of(tensor) in weights:
+            return tensor, tensor.device
+        if tensor.nbytes <= room:
+            room -= tensor.nbytes
+            return tensor, device
         # Kernels may count on the order in which the axes lie in memory.
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        return store.keep(tensor.permute(order)).permute([order.index(i) for i in sorted(order)])
+        kept = store.keep(tensor.permute(order))
+        return kept.permute([order.index(i) for i in sorted(order)]), device
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1]))

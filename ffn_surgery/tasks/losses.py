@@ -11,6 +11,7 @@ from torch.nn import functional
 from ffn_surgery.data.batch import NO_TARGET
 from ffn_surgery.data.generated import draw
 from ffn_surgery.recipe import RECIPE
+from ffn_surgery.runtime.device import uploaded
 from ffn_surgery.runtime.forward import unmasked
 
 
@@ -38,7 +39,7 @@ def class_labels(classes: Tensor) -> Labels:
     """One class for each row of log-probabilities, or NO_TARGET."""
 
     def loss(predicted: Tensor) -> Tensor:
-        wanted = classes.flatten().to(predicted.device)
+        wanted = uploaded(classes.flatten(), predicted.device)
         return functional.nll_loss(predicted.flatten(0, -2), wanted, reduction="sum")
 
     return Labels(int((classes != NO_TARGET).sum()), loss)

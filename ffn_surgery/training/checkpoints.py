@@ -1,6 +1,8 @@
 """Checkpoints of a recovery. Each appears in one rename, and only when all of it is on disk."""
 
 import re
+import secrets
+import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ from ffn_surgery.training.shards import Owned, read_parts, sync, write_part
 
 FORMAT_VERSION = 2
 _STATE, _UNFINISHED, _DISCARDED = "state.json", "unfinished", "discarded"
+_STAGING = "ffn_surgery.unfinished."
 _DAMAGED = "Delete that folder, and the checkpoint before it will be used."
 _IS_STATE, _IS_PART = json_with("run_id", "recipe"), tensors_named(r"part-\d{5}\.safetensors")
 
@@ -144,13 +147,15 @@ class Checkpoints:
 
     def save(self, state: State, tensors: Mapping[str, Tensor | Owned]) -> None:
         """A step that is saved already is left as it is."""
-        world, staging = self.world, self.folder / _UNFINISHED
+        world = self.world
         if world.on_main(self.path(state.step).is_dir):
             return
+        # Over NFS, a machine may still take a name that was used before for the folder it was then.
+        staging = self.folder / world.on_main(lambda: _STAGING + secrets.token_hex(6))
         part = f"part-{world.rank:05}.safetensors"
 
         def begin() -> None:
-            self._clear(staging)
+            self._clear_unfinished()
             with self._writing():
                 staging.mkdir(parents=True)
 
@@ -176,15 +181,15 @@ class Checkpoints:
             world.on_main(lambda: commit(parts))
         finally:
             if world.is_main:
-                self._clear(staging)
+                self._clear_unfinished()
                 with suppress(OSError):
                     self.folder.rmdir()
 
     def discard_all(self) -> None:
         for step in sorted(_finished(self.folder)):
             self._discard(self.path(step))
-        for name in (_UNFINISHED, _DISCARDED):
-            self._clear(self.folder / name)
+        self._clear_unfinished()
+        self._clear(self.folder / _DISCARDED)
         with suppress(OSError):
             self.folder.rmdir()
 
@@ -196,6 +201,12 @@ class Checkpoints:
         self._clear(discarded := self.folder / _DISCARDED)
         if _is_all_ours(path) and not discarded.exists():
             self._clear(path.rename(discarded))
+
+    def _clear_unfinished(self) -> None:
+        # Releases before 0.10.0 had one name for all.
+        self._clear(self.folder / _UNFINISHED)
+        for folder in self.folder.glob(f"{_STAGING}*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _clear(self, folder: Path) -> None:
         if _is_all_ours(folder):

@@ -15,11 +15,11 @@ from ffn_surgery.evaluation.compare import LABEL_LOSS
 from ffn_surgery.fit.optimizer import rate_factor
 from ffn_surgery.report import doubts, limits
 from ffn_surgery.report.schema import CurvePoint, Metrics, Training
-from ffn_surgery.runtime.device import peak_memory
+from ffn_surgery.runtime.device import peak_memory, uploaded
 from ffn_surgery.runtime.progress import log, progress
 from ffn_surgery.training.checkpoints import Checkpoints, State
 from ffn_surgery.training.metrics import Note
-from ffn_surgery.training.optimizer import clip_gradients
+from ffn_surgery.training.optimizer import clip_gradients, gradient_norm
 from ffn_surgery.training.trainer import Trainer
 
 
@@ -81,10 +81,13 @@ class Loop:
         trainer, state = self.trainer, self.state
         mine = trainer.accumulate(step.batches)
         is_due = time.monotonic() - self._saved_at >= 60 * self.options.checkpoint_minutes
-        votes = torch.tensor([float(mine), self.asked_to_stop(), is_due])
-        loss, stops, saves = trainer.world.all_reduce(votes).tolist()
-        norm = clip_gradients(trainer.weights.values(), self.training.gradient_limit, trainer.world)
+        votes = uploaded(torch.tensor([self.asked_to_stop(), is_due]).float(), mine.device)
+        totals = trainer.world.all_reduce(torch.cat([mine[None], votes]))
+        size = gradient_norm(trainer.weights.values(), trainer.world)
+        # The step's one wait for the device.
+        loss, stops, saves, norm = torch.cat([totals, size[None]]).tolist()
         self._require_finite(loss + norm)
+        clip_gradients(trainer.weights.values(), norm, self.training.gradient_limit)
         seconds = time.monotonic() - started
         # Only now are the weights known to be good, so they are saved before they are changed.
         if stops or saves:

@@ -115,5 +115,5 @@ def _error(output: Tensor, wanted: Tensor, batch: Batch) -> Tensor:
     """Relative to each position's own size, since a few positions are huge."""
     errors = (output - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-12)
     if batch.padded and batch.mask is not None and errors.shape == batch.mask.shape:
-        errors = errors[batch.mask.to(errors.device)]
+        errors = batch.at_mask(errors[..., None])
     return errors.mean()

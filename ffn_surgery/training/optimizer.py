@@ -14,16 +14,18 @@ from ffn_surgery.training.shards import Owned, local, norms
 from ffn_surgery.training.soap import RowScaled, Soap, rotated_sides
 
 
-def clip_gradients(weights: Iterable[nn.Parameter], limit: float, world: World) -> float:
-    """Their norm before clipping. A weight that a step did not use gets zeros, in every layout."""
+def gradient_norm(weights: Iterable[nn.Parameter], world: World) -> Tensor:
+    """A weight that a step did not use gets zeros, in every layout."""
     gradients = []
     for weight in weights:
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         gradients.append(weight.grad)
-    norm = float(norms(gradients, 2, world).norm())
+    return norms(gradients, 2, world).norm()
+
+
+def clip_gradients(weights: Iterable[nn.Parameter], norm: float, limit: float) -> None:
     if norm > limit:
-        torch._foreach_mul_([local(g) for g in gradients if local(g).numel()], limit / norm)
-    return norm
+        torch._foreach_mul_([g for w in weights if (g := local(w.grad)).numel()], limit / norm)
 
 
 def typical_sizes(weights: Mapping[str, nn.Parameter], world: World) -> dict[str, float]:

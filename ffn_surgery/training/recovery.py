@@ -77,6 +77,8 @@ class Recovery:
         trainer, first = self._load(stream, resumed.state if resumed else None)
         state = resumed.state if resumed else self._first_state(trainer, first, stream)
         self._try_out(trainer, first)
+        if trainer.most_tokens:
+            stream.measure_in_parts(trainer.most_tokens)
         training = (
             self._resume(trainer, resumed) if resumed else planned(trainer, first, self.options)
         )
@@ -230,13 +232,11 @@ class Recovery:
         )
 
     def _try_out(self, trainer: Trainer, first: Round) -> None:
-        """The disk's room, and the longest batch. The first checkpoint then tries a save."""
+        """The disk's room, and the device's. The first checkpoint then tries a save."""
         size = sum(trainer.world.all_gather(lambda: part_bytes(trainer.tensors, trainer.world)))
         # The latest, the best, and one being written or the export.
         needed = (self.options.keep_checkpoints + 2) * size
         trainer.world.on_main(
             lambda: self.output.require_space(needed - self.checkpoints.stored_bytes())
         )
-        longest = max(first.batches, key=lambda batch: batch.tokens**2 / batch.examples)
-        trainer.accumulate([longest] * trainer.world.size)
-        trainer.optimizer.zero_grad()
+        trainer.fit_in_memory(first.batches)

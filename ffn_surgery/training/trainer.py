@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.config import RecoverOptions
-from ffn_surgery.data.batch import Batch, Probe
+from ffn_surgery.data.batch import Batch, Probe, heaviest, in_parts
 from ffn_surgery.data.dataset import Round
 from ffn_surgery.data.stream import Measured
 from ffn_surgery.errors import SurgeryError
@@ -21,6 +21,7 @@ from ffn_surgery.report.schema import Metrics
 from ffn_surgery.runtime.distributed import World
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
+from ffn_surgery.runtime.room import fits, largest_that_fits
 from ffn_surgery.surgery.site import Plan
 from ffn_surgery.tasks.task import Task
 from ffn_surgery.training.launch import Cluster
@@ -49,6 +50,8 @@ class Trainer:
     ) -> None:
         self.student, self.teacher, self.task = student, teacher, task
         self.cluster, self.world = cluster, cluster.world
+        # Of one forward pass, where memory limits that.
+        self.most_tokens: int | None = None
         self.weights = {k: w for k, w in student.model.named_parameters() if w.requires_grad}
         how = word_table(student.model), dtypes, cluster.world, plain
         self.optimizer = Optimizer(self.weights, *how)
@@ -105,10 +108,32 @@ class Trainer:
                 "take labels. Otherwise leave out --label-weight.",
             )
 
+    def fit_in_memory(self, batches: Sequence[Batch]) -> None:
+        """Try the heaviest batches, and halve them until they fit. That changes no step."""
+
+        def try_out() -> None:
+            for batch in heaviest(in_parts(batches, self.most_tokens or largest)):
+                self.accumulate([batch] * self.world.size)
+
+        def attempt(tokens: int) -> bool:
+            self.most_tokens = tokens if tokens < largest else None
+            has_run = fits(try_out)
+            self.optimizer.zero_grad()
+            return has_run
+
+        largest = max(batch.tokens for batch in batches)
+        # A process that failed alone would leave the others waiting for its gradients.
+        if self.world.size > 1:
+            try_out()
+            self.optimizer.zero_grad()
+        elif (tokens := largest_that_fits(largest, attempt)) < largest:
+            log(f"Batches are run in parts of {tokens:,} tokens, to fit on {self.cluster.device}.")
+
     def accumulate(self, step: Sequence[Batch]) -> Tensor:
         """Leave the gradient of the step's mean loss, and return this process's part of it."""
         world, unit = self.world, self.objective.per_unit(step)
         # The processes' gradients are averaged. One that has run out of batches still takes part.
+        step = in_parts(step, self.most_tokens) if self.most_tokens else step
         passes = [(batch, world.size) for batch in world.shard(step)]
         passes += [(batch, 0) for batch in world.fillers(step)]
 

@@ -19,7 +19,7 @@ from ffn_surgery.errors import SurgeryError
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.report.schema import Training
 from ffn_surgery.runtime.progress import progress
-from ffn_surgery.training.optimizer import clip_gradients
+from ffn_surgery.training.optimizer import gradient_norm
 from ffn_surgery.training.trainer import Trainer
 
 
@@ -47,7 +47,7 @@ def planned(trainer: Trainer, first: Round, options: RecoverOptions) -> Training
         for number in range(1, count + 1):
             step: Sequence[Batch] = [*islice(batches, each * world.size)]
             losses.append(float(world.all_reduce(trainer.accumulate(step))))
-            norms.append(clip_gradients(trainer.weights.values(), math.inf, world))
+            norms.append(float(gradient_norm(trainer.weights.values(), world)))
             if not math.isfinite(losses[-1] + norms[-1]):
                 raise SurgeryError(
                     "The loss or its gradient is not finite before any step.",

@@ -12,6 +12,7 @@ from torch.nn import functional
 from ffn_surgery.data.batch import NO_TARGET, Batch
 from ffn_surgery.evaluation.head import Logits
 from ffn_surgery.recipe import RECIPE
+from ffn_surgery.runtime.device import uploaded
 
 # A sample of the vocabulary is drawn only if it is this much smaller.
 _LEAST_SAVING = 4
@@ -93,7 +94,9 @@ class VocabularyLoss:
         if old and not on_labels and self._repays_a_sample(new.weight):
             new, old = self._on_a_sample((new, old), targets, seed)
         device = new.states.device
-        weights, targets = torch.tensor([on_kl, on_labels], device=device), targets.to(device)
+        weights, targets = (
+            uploaded(each, device) for each in (torch.tensor([on_kl, on_labels]), targets)
+        )
         loss, by_states = torch.zeros((), device=device), []
         # A head is trained where it is the table of embeddings too.
         by_head = torch.zeros_like(new.weight).float() if new.weight.requires_grad else None
@@ -125,7 +128,7 @@ class VocabularyLoss:
         chances = self._chances.index_fill(0, targets.clamp(0, len(head) - 1), 1)
         draws = torch.rand(len(chances), generator=torch.Generator().manual_seed(seed))
         words = (draws < chances).nonzero()[:, 0]
-        boost, words = -chances[words].log().to(head.device), words.to(head.device)
+        boost, words = (uploaded(each, head.device) for each in (-chances[words].log(), words))
         return [
             Logits(
                 states, weight.index_select(0, words), boost + (0 if bias is None else bias[words])

@@ -9,7 +9,7 @@ from torch import nn
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.distributed import ONE_PROCESS, World
 from ffn_surgery.runtime.precision import Dtypes
-from ffn_surgery.training.optimizer import Optimizer, clip_gradients, typical_sizes
+from ffn_surgery.training.optimizer import Optimizer, clip_gradients, gradient_norm, typical_sizes
 from ffn_surgery.training.owners import Owners
 from ffn_surgery.training.soap import RowScaled, Soap, rotated_sides
 from ffn_surgery.training.trial import rate_for
@@ -33,7 +33,7 @@ def test_without_rotation_it_is_torchs_adam_with_clipping_even_from_adams_own_st
     for step in range(4, 24):
         theirs.grad = torch.randn(5, 3) * torch.rand(())
         ours["matrix"].grad = theirs.grad.clone()
-        clip_gradients(ours.values(), 1, ONE_PROCESS)
+        clip_gradients(ours.values(), float(gradient_norm(ours.values(), ONE_PROCESS)), 1)
         optimizer.step(0.01, step, 0, 1e-8)
         nn.utils.clip_grad_norm_(theirs, 1)
         adam.step()
@@ -44,7 +44,7 @@ def test_a_weight_that_no_step_uses_stays():
     weights = {name: nn.Parameter(torch.ones(4, 3)) for name in ("matrix", "table")}
     optimizer = Optimizer(weights, weights["table"], EXACT, ONE_PROCESS)
     for step in range(1, 22):
-        clip_gradients(weights.values(), 1, ONE_PROCESS)
+        assert gradient_norm(weights.values(), ONE_PROCESS) == 0
         optimizer.step(0.1, step, 0)
     assert all(weight.eq(1).all() for weight in weights.values())
 
