@@ -182,7 +182,7 @@ class Recipe:
     layer_weight: float = 3.0
     # The KL is taken on this many words of a large vocabulary, and the batch's own. A share is
     # drawn evenly, so the student cannot hide probability in words that are never said.
-    sampled_words: int = 2048
+    sampled_words: int = 1024
     even_words_share: float = 0.1
 
     # SOAP. The shorter and the longer side of a matrix are rotated up to these sizes.

@@ -20,23 +20,31 @@ finished() { [[ -f $out/report.json ]]; }
 finished && exit 0
 
 # The launcher would die of SIGUSR1 without passing it on, so the processes are told by a file.
-[[ -s $out.work/stop ]] || rm -f "$out.work/stop"
-requeue=
-trap 'requeue=1; mkdir -p "$out.work"; touch "$out.work/stop"' USR1
-# At pre-emption Slurm signals the processes, and requeues the job itself. Wait while they save.
-trap : TERM
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600
+# A signal may reach this script or only the tasks, so that is noted in a file too.
+export WORK=$out.work TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600
+[[ -s $WORK/stop ]] || rm -f "$WORK/stop"
+rm -f "$WORK/ffn_surgery.signalled"
+signalled() { mkdir -p "$WORK"; touch "$WORK/stop" "$WORK/ffn_surgery.signalled"; }
+# A signal ends `wait` early.
+wait_for() { while kill -0 "$1" 2>/dev/null; do wait "$1" || true; done; wait "$1"; }
+task() {
+  trap signalled TERM
+  accelerate launch --machine_rank "$SLURM_NODEID" "$@" &
+  wait_for $!
+}
+trap signalled USR1 TERM
 
 mapfile -t machines < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-# shellcheck disable=SC2016  # Each machine expands its own rank.
-srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' - \
+srun --kill-on-bad-exit=1 bash -c "$(declare -f signalled wait_for task); task \"\$@\"" - \
   --config_file "${LAYOUT:-configs/accelerate/fsdp2.yaml}" \
   --num_machines "${#machines[@]}" --num_processes $((${#machines[@]} * SLURM_GPUS_ON_NODE)) \
   --main_process_ip "${machines[0]}" --main_process_port $((20000 + SLURM_JOB_ID % 10000)) \
   scripts/recover.py "$@" &
-# A signal ends `wait` early.
-while kill -0 $! 2>/dev/null; do wait $! || true; done
+wait_for $! || true
 
 finished && exit 0
-[[ $requeue ]] && exec scontrol requeue "$SLURM_JOB_ID"
-exit 1
+[[ -f $WORK/ffn_surgery.signalled ]] || exit 1
+rm "$WORK/ffn_surgery.signalled"
+# A job that was cancelled must stay so, and Slurm itself requeues one that it pre-empts.
+[[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]] || exit 1
+exec scontrol requeue "$SLURM_JOB_ID"

@@ -1,4 +1,4 @@
-"""The Slurm script, with stand-ins for `srun` and `scontrol`."""
+"""The Slurm script, with stand-ins for its commands."""
 
 import os
 import signal
@@ -15,18 +15,42 @@ pytestmark = pytest.mark.slow
 
 STAND_INS = {
     "srun": 'shift; SLURM_NODEID=0 exec "$@"',
+    "squeue": 'cat "$0.state"',
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> "$0.calls"; fi',
 }
 
 
+def installed(folder, state="RUNNING", **others):
+    for name, body in (STAND_INS | others).items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    (folder / "squeue.state").write_text(state)
+    return os.pathsep.join(map(str, [folder, Path(sys.executable).parent, os.environ["PATH"]]))
+
+
+@pytest.mark.parametrize(
+    ("launcher", "state", "requeues"),
+    [
+        ("kill $PPID", "RUNNING", True),
+        ("kill $(cut -d' ' -f4 /proc/$PPID/stat)", "RUNNING", True),
+        ("kill $PPID", "COMPLETING", False),
+        ("", "RUNNING", False),
+    ],
+    ids=["SIGTERM to the tasks", "SIGTERM to the script", "cancelled", "failed"],
+)
+def test_only_a_signalled_job_is_requeued(launcher, state, requeues, tmp_path, out):
+    path = installed(tmp_path, state, accelerate=f"{launcher}\nsleep 0.2; exit 1")
+    slurm = {"SLURM_JOB_NODELIST": "here", "SLURM_GPUS_ON_NODE": "1", "SLURM_JOB_ID": "7"}
+    command = ["bash", "scripts/recover.sbatch", "converted", out]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | slurm | {"PATH": path})
+    assert (tmp_path / "scontrol.calls").exists() == requeues == (not done.returncode)
+
+
 def test_the_job_saves_requeues_and_finishes(converted, data, tmp_path, out):
-    for name, body in STAND_INS.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
+    path = installed(tmp_path)
     # The script takes its port from the job's number.
     job = next(port for port in range(23_000, 30_000) if free_port(port)) - 20_000
     slurm = {"SLURM_JOB_NODELIST": "here", "SLURM_GPUS_ON_NODE": "2", "SLURM_JOB_ID": str(job)}
-    path = os.pathsep.join(map(str, [tmp_path, Path(sys.executable).parent, os.environ["PATH"]]))
     options = {"data": data, "tokens": 6000, "batch_tokens": 128, "max_length": 32}
     options |= {"held_out_tokens": 256, "prefix": "a $(b) "}
 

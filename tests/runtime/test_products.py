@@ -5,7 +5,9 @@ import tiny
 import torch
 
 import ffn_surgery
+from ffn_surgery import SurgeryError
 from ffn_surgery.runtime import device as products
+from ffn_surgery.runtime.device import choose_device
 
 CPU = torch.device("cpu")
 
@@ -36,3 +38,15 @@ def test_a_conversion_is_as_good_on_each_path(features, original, data, tmp_path
         kls.append(report.stages[0].after["kl"])
     assert kls[1] == pytest.approx(kls[0], rel=0.03)
     assert "avx512_bf16" not in features or kls[1] != kls[0]
+
+
+def test_a_gpu_that_torch_cannot_use_is_an_error_unless_the_cpu_is_chosen(tmp_path, monkeypatch):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr("ffn_surgery.runtime.device._DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(SurgeryError, match="cannot use it"):
+        choose_device(None)
+    assert choose_device("cpu").type == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose_device(None).type == "cpu"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ from helpers import contents
 
 import ffn_surgery
 from ffn_surgery import SurgeryError
+from ffn_surgery.exporting.output import locked
 
 SETTINGS = tiny.BRIEF | {"batch_tokens": 128, "evaluations": 1}
 BESIDE = [
@@ -125,3 +127,17 @@ def test_an_empty_work_folder_of_the_users_stays(original, out):
     with pytest.raises(SurgeryError, match="no data"):
         ffn_surgery.convert(original, out, data="./nowhere")
     assert work(out).is_dir()
+
+
+@pytest.mark.parametrize(
+    ("job", "restarts", "is_free"), [("7", "1", True), ("7", "0", False), ("8", "1", False)]
+)
+def test_only_a_jobs_requeued_self_takes_over_its_lock(job, restarts, is_free, out, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with locked(work(out), out):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+        refusal = nullcontext() if is_free else pytest.raises(SurgeryError, match="Another run")
+        with refusal, locked(work(out), out):
+            assert is_free
+    assert not work(out).exists()

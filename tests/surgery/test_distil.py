@@ -216,3 +216,12 @@ def test_saving_a_copy_on_another_device_leaves_the_stream_where_it_is():
     with ResidualWatch().following(output) as watch:
         (output + rest).to("meta")
     assert watch.stream.tolist() == [[2, 2, 2]] * 2
+
+
+def test_a_fault_of_the_device_is_not_taken_for_a_model_that_cannot_skip(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("Expected all tensors to be on the same device")
+
+    monkeypatch.setattr(Replay, "read", fail)
+    with pytest.raises(RuntimeError, match="same device"):
+        can_skip_finished(model := tiny.model("gpt2"), batch_of(tiny.ids()), plan_of(model).sites)
