@@ -139,7 +139,6 @@ class Recipe:
     # The rough conversion counts as this share of the budget, against what is measured later.
     budget_prior: float = 0.2
     most_block_trials: int = 4
-    pilot_corrects: bool = False
 
     # REFINEMENT. Each rate is relative to the scale of what it moves, so one set serves all models.
     gate_rate: float = 0.01

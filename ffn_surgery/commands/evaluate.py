@@ -40,7 +40,13 @@ def run(options: EvaluateOptions) -> Evaluation:
     tokens = options.tokens
     if not options.data and "tokens" not in options.model_fields_set:
         tokens = _GENERATED_TOKENS
-    config = StreamConfig("evaluate", tokens, history=history, workers=spare_workers(device))
+    config = StreamConfig(
+        "evaluate",
+        tokens,
+        history=history,
+        has_probes=bool(converted),
+        workers=spare_workers(device),
+    )
 
     with Stream(config, tasks) as stream:
         original = None

@@ -50,6 +50,7 @@ class StreamConfig:
     breadth: float = 0
     labelled: bool = False
     scored: bool = False
+    has_probes: bool = True
     short_windows: Sequence[tuple[int, float]] | None = None
     history: History = field(default_factory=History)
     world: World = ONE_PROCESS

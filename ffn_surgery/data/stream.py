@@ -160,7 +160,7 @@ class Stream:
             self.measured = [*map(self._measured, self.datasets, rounds, self._shares)]
             tested = sum(count_tokens(each.batches) for each in self.measured)
             tokens = config.held_out_tokens or min(_MOST_PROBE_TOKENS, tested)
-            self.probes: list[Probe] = self.datasets[0].probes(model, tokens)
+            self.probes: list[Probe] = self.datasets[0].probes(model, tokens * config.has_probes)
             return self._with_probing(rounds, 0, *how)
 
         def later(at: StreamState) -> list[Round]:

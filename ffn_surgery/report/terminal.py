@@ -36,8 +36,13 @@ def _drawn(table: Table) -> rich.table.Table:
             heading, justify="left" if index < table.words else "right", overflow="fold"
         )
     for row in table.rows:
-        drawn.add_row(*(cell.replace("\n", "↵") for cell in row))
+        drawn.add_row(*map(_printable, row))
     return drawn
+
+
+def _printable(cell: str) -> str:
+    """A model may write what a terminal would obey."""
+    return "".join(c if c.isprintable() else "↵" if c == "\n" else " " for c in cell)
 
 
 def _of_plan(plan: Inspection) -> Iterator[str | Table]:

@@ -52,7 +52,7 @@ def pilot(
         tokens, tested = pilot_tokens(on.sites, count_tokens(on.batches))
         rough = replace(on, batches=leading(on.batches, tokens), cache=StepCache())
         # A block that undoes the others' errors would add its own when it is measured alone.
-        method = Method(_EPOCHS, narrowest, corrects=RECIPE.pilot_corrects)
+        method = Method(_EPOCHS, narrowest, corrects=False)
         own_dtypes = replace(dtypes, others={**dtypes.others})
         model, fits = distil(original, rough, own_dtypes, method, measured)
         unseen = replace(on, batches=leading(on.batches[::-1], tested))

@@ -1,6 +1,7 @@
 """Inputs unlike the data, on which the two models are compared. None is private."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ffn_surgery.data.batch import Example, Probe, Sample
+from ffn_surgery.data.media import Unusable
 from ffn_surgery.data.windows import padded, window_batch
 from ffn_surgery.tasks.probing import Change
 from ffn_surgery.tasks.samples import SEPARATOR, prompt_example
@@ -60,7 +62,8 @@ def of_text_rows(
         lines = [line.strip() for line in text.text.splitlines() if len(line.strip()) > 8]
         rows = zip(*(lines[offset:] for offset in range(texts_each)), strict=False)
         for row in list(rows)[:_ROWS_OF_A_TEXT]:
-            probes.append(Probe(text.kind, task.alone(encode(row)), partial(sample, row)))
+            with suppress(Unusable):
+                probes.append(Probe(text.kind, task.alone(encode(row)), partial(sample, row)))
     return probes
 
 

@@ -13,7 +13,8 @@ from ffn_surgery import SurgeryError
 from ffn_surgery.cli import main
 from ffn_surgery.config import ConvertOptions, RecoverOptions
 from ffn_surgery.report.advice import closing_lines
-from ffn_surgery.report.schema import Report
+from ffn_surgery.report.schema import Difference, Report
+from ffn_surgery.report.terminal import show
 from ffn_surgery.report.verdict import WARNING, Grade, judged
 
 
@@ -101,3 +102,11 @@ def test_a_badly_damaged_model_is_marked_and_not_uploaded(converted_copy, hub, o
     card = hub.repositories["me/model"]["files"]["README.md"].decode()
     assert card.index(WARNING) < card.index("This is ")
     assert "badly damaged" in (out / "report.html").read_text()
+
+
+def test_what_a_model_wrote_cannot_steer_the_terminal(converted, capsys):
+    wrote = Difference(probe="C", distance=1, input="a\nb", original="\x1b[2J", converted="[red]")
+    show(with_figures(converted, differences=(wrote,)))
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed
+    assert all(text in printed for text in ("a↵b", "[2J", "[red]"))
