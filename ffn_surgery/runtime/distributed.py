@@ -83,10 +83,44 @@ class World:
     def in_order[Result](self, shares: Sequence[Sequence[Result]], jobs: int) -> list[Result]:
         return [shares[index % self.size][index // self.size] for index in range(jobs)]
 
-    def stream[Result](self, mine: Iterator[Result]) -> Iterator[Result]:
-        """As `map`, for results too large to hold together. `mine` gives this process's."""
-        while results := [r for r in self.all_gather(lambda: next(mine, None)) if r is not None]:
-            yield from results
+    def stream(
+        self, mine: Iterator[Sequence[Tensor]], to_all: bool = True
+    ) -> Iterator[Sequence[Tensor]]:
+        """As `map`, for float32 tensors too large to hold together, or to pickle. `mine` gives this
+        process's. They arrive on the CPU, and unless `to_all`, only in the main process.
+        """
+        held: Sequence[Tensor] | None = None
+
+        def shapes() -> list[torch.Size] | None:
+            nonlocal held
+            held = next(mine, None)
+            return None if held is None else [each.shape for each in held]
+
+        while (announced := self.all_gather(shapes)) != [None] * self.size:
+            for rank, sizes in enumerate(announced):
+                if sizes is not None and (to_all or self.is_main or rank == self.rank):
+                    own = held if rank == self.rank else None
+                    passed = self._passed(own, sizes, rank, to_all)
+                    yield from [passed] if to_all or self.is_main else ()
+
+    def _passed(
+        self, own: Sequence[Tensor] | None, shapes: Sequence[torch.Size], rank: int, to_all: bool
+    ) -> list[Tensor]:
+        """What the process of that rank has: `own`, if that is this one."""
+        counts = [shape.numel() for shape in shapes]
+        if own is not None and (self.size == 1 or not (rank or to_all)):
+            return [each.cpu() for each in own]
+        flat = torch.empty(sum(counts), device=self.device)
+        if own is not None:
+            flat = torch.cat([each.to(flat).flatten() for each in own])
+        if to_all:
+            distributed.broadcast(flat, rank)
+        elif own is None:
+            distributed.recv(flat, rank)
+        else:
+            distributed.send(flat, 0)
+            return []
+        return [part.view(s) for part, s in zip(flat.cpu().split(counts), shapes, strict=True)]
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         if self.size == 1:

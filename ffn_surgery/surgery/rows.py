@@ -51,11 +51,10 @@ def corrective_rows(
             if task.reads_images:
                 # Vision transformers give a few patches huge norms, and not always the same ones.
                 spread = spread.maximum(have.stream.var(1))
-            part = x, target, spread[real], sensitivity.importance(index, count).to(x)[real]
-            yield tuple(each.cpu() for each in part)
+            yield x, target, spread[real], sensitivity.importance(index, count).to(x)[real]
             advance(1 / len(teacher.batches))
 
-    everyones = teacher.world.stream(parts())
+    everyones = teacher.world.stream(parts(), to_all=False)
     if not teacher.world.is_main:
         deque(everyones, maxlen=0)
         return None
@@ -90,10 +89,10 @@ def seen_inputs(
     """
     generator, store = torch.Generator().manual_seed(on.seed), teacher.offload.store()
     parts: dict[Site, list[tuple[Tensor, Tensor]]] = {site: [] for site in sites}
-    mine = ({site: x.cpu() for site, x in seen.items()} for seen in teacher.read_inputs(sites))
+    mine = ([*seen.values()] for seen in teacher.read_inputs(sites))
     passes = zip(on.batches, teacher.world.stream(mine), strict=True)
     for index, (batch, seen) in enumerate(passes):
-        for site, x in seen.items():
+        for site, x in zip(sites, seen, strict=True):
             real = sensitivities[site].real_rows(index, batch, len(x)).nonzero()[:, 0]
             kept = real[torch.randperm(len(real), generator=generator)[: batch.tokens]]
             importance = sensitivities[site].importance(index, len(x))
