@@ -4,6 +4,7 @@
 __lazy_modules__ = ["ffn_surgery.runtime.memory", "ffn_surgery.runtime.progress"]
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -60,9 +61,12 @@ def _print(result: Any, options: Options, as_json: bool) -> None:
 
     closing = closing_lines(result, options)
     if as_json:
-        print(result.model_dump_json(indent=2))
+        print(result.model_dump_json(indent=2, ensure_ascii=True))
         log("\n".join(closing))
     else:
+        # The probes are in many scripts, which the output's encoding may lack.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
         show(result, closing)
 
 

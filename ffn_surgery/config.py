@@ -137,7 +137,7 @@ class DataOptions(Options):
         sources = read_sources(values["data"])
         if len(sources) == 1:
             return values | sources[0].model_dump(exclude={"weight"}, exclude_none=True)
-        return values | {"data": sources[0].data if sources else None, SOURCES: sources}
+        return values | {"data": sources[0].data, SOURCES: sources}
 
     def for_each_source(self) -> list[tuple[Self, float]]:
         """The options that read it alone, and its weight."""

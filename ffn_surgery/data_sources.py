@@ -48,6 +48,8 @@ def as_text(value: object) -> object:
 
 def read_sources(given: object) -> list[DataSource]:
     """From one source, a list of them, or a mapping from each to its weight."""
+    if given in ([], (), {}):
+        raise SurgeryError("`data` lists no source.", "Give at least one, or leave it out.")
     if isinstance(given, dict) and "data" not in given:
         given = [{"data": data, "weight": weight} for data, weight in given.items()]
     return [_source(each) for each in (given if isinstance(given, list | tuple) else [given])]

@@ -48,6 +48,7 @@ def test_a_mapping_gives_weights_and_a_path_is_never_cut(tmp_path):
         (["a", "b,weight=nan"], "`weight` is 'nan'"),
         ([{"weight": 1}], "`data` is None"),
         ("", "`data` is ''"),
+        ([], "lists no source"),
     ],
 )
 def test_a_slip_in_a_source_is_named(data, cause):

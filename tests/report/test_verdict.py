@@ -1,8 +1,10 @@
 """The plain words at the end of a command, and the command that they advise."""
 
+import io
 import math
 import shlex
 import shutil
+import sys
 
 import pytest
 import tiny
@@ -110,3 +112,11 @@ def test_what_a_model_wrote_cannot_steer_the_terminal(converted, capsys):
     printed = capsys.readouterr().out
     assert "\x1b" not in printed
     assert all(text in printed for text in ("a↵b", "[2J", "[red]"))
+
+
+@pytest.mark.parametrize("flag", ["--json", "--seed=0"])
+def test_probes_in_any_script_reach_an_ascii_output(flag, converted, data, monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main(["evaluate", str(converted), f"--data={data}", "--tokens=2000", flag]) == 0
+    sys.stdout.flush()
+    assert b"Russian" in printed.getvalue()
