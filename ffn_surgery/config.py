@@ -87,8 +87,6 @@ class Options(BaseModel):
 
 
 class DataOptions(Options):
-    # Only the start of a large hub dataset is read, so its shards come in random order.
-    shuffles_shards: ClassVar[bool] = True
     usual_splits: ClassVar[tuple[str, ...]] = ("train",)
 
     data: Location | None = Field(
@@ -279,7 +277,6 @@ class RecoverOptions(LimitOptions, ComparisonOptions, FitOptions):
 class EvaluateOptions(LimitOptions, ComparisonOptions):
     """Compare a converted model with its original, or measure an unconverted model alone."""
 
-    shuffles_shards: ClassVar[bool] = False
     usual_splits: ClassVar[tuple[str, ...]] = ("validation", "test", "train")
 
     tokens: Count = Field(

@@ -55,6 +55,9 @@ class Recipe:
     # Tokens of one document are alike, so windows are picked from a text several times too long.
     text_surplus: int = 7
     largest_text_surplus: int = 3_000_000
+    # Only the start of a large hub dataset is read, so its shards are mixed. With a buffer of fewer
+    # rows, `datasets` hands them over one by one, many times more slowly.
+    hub_buffer_rows: int = 320
     # Rows compete for variety in small groups, so that odd text cannot take over. Each costs a few
     # tokens more than it has, or a row of one rare word would always win.
     variety_candidates: int = 64

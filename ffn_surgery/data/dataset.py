@@ -21,6 +21,7 @@ from ffn_surgery.data.prefetch import prefetched
 from ffn_surgery.data.sampler import Candidate, Drawn, Fingerprint, Sampler
 from ffn_surgery.data.sources import is_local, public_name
 from ffn_surgery.errors import SurgeryError, explained
+from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.distributed import ONE_PROCESS, World
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.runtime.step_cache import StepCache
@@ -52,6 +53,7 @@ class StreamConfig:
     scored: bool = False
     has_probes: bool = True
     short_windows: Sequence[tuple[int, float]] | None = None
+    hub_buffer_rows: int = RECIPE.hub_buffer_rows
     history: History = field(default_factory=History)
     world: World = ONE_PROCESS
     workers: int = 0

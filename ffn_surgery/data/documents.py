@@ -32,9 +32,11 @@ class Benchmark(NamedTuple):
     fingerprint: str | None
 
 
-def _texts(options: DataOptions, tokenizer: Any, left_out: LeftOut) -> tuple[Iterator[str], bool]:
+def _texts(
+    options: DataOptions, tokenizer: Any, left_out: LeftOut, buffer_rows: int = 0
+) -> tuple[Iterator[str], bool]:
     """A blank row is counted, but for a blank line of running text."""
-    table = open_table(options, left_out=left_out, prose=True)
+    table = open_table(options, left_out=left_out, prose=True, buffer_rows=buffer_rows)
     column = table.columns.text(options.text_column)
 
     def texts() -> Iterator[str]:
@@ -53,9 +55,12 @@ def _documents(
     return _joined_lines(map(str.rstrip, filled), skips) if lines else filled
 
 
-def documents(options: DataOptions, tokenizer: Any, left_out: LeftOut) -> Iterator[str]:
+def documents(
+    options: DataOptions, tokenizer: Any, left_out: LeftOut, buffer_rows: int = 0
+) -> Iterator[str]:
     """Each row's text. The lines of a text file are running text, so they are joined."""
-    yield from _documents(*_texts(options, tokenizer, left_out), options.prefix, left_out.rows)
+    texts = _texts(options, tokenizer, left_out, buffer_rows)
+    yield from _documents(*texts, options.prefix, left_out.rows)
 
 
 def benchmark(

@@ -125,7 +125,8 @@ class RowDataset(Dataset):
 
     @cached_property
     def _table(self) -> DataTable:
-        return open_table(self.options, bool(self.task.media), self.left_out)
+        rows = 0 if self.config.is_test else self.config.hub_buffer_rows
+        return open_table(self.options, bool(self.task.media), self.left_out, buffer_rows=rows)
 
     def _candidates(self, labels: LabelColumn | None, distinct: set[bytes]) -> Iterator[Candidate]:
         layout, config, seen = self.layout, self.config, 0

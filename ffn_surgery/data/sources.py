@@ -67,10 +67,14 @@ def no_text(source: str) -> SurgeryError:
 
 
 def open_table(
-    options: DataOptions, media: bool = False, left_out: LeftOut | None = None, prose: bool = False
+    options: DataOptions,
+    media: bool = False,
+    left_out: LeftOut | None = None,
+    prose: bool = False,
+    buffer_rows: int = 0,
 ) -> DataTable:
     """`media` says that images or audio are wanted, so that file names in cells are paths, and
-    `prose` that running text is.
+    `prose` that running text is. Given `buffer_rows`, a hub dataset is shuffled.
     """
     source, left_out = options.data or "", left_out or LeftOut()
     path = Path(source)
@@ -81,7 +85,7 @@ def open_table(
         read, lines = _local(path, options, media, left_out, prose)
         rows = _of_one_split(read, options, left_out.rows)
     else:
-        rows, lines = _dataset(source, options)
+        rows, lines = _dataset(source, options, buffer_rows)
     if not (head := first_rows(rows)):
         raise no_text(source)
     return DataTable(chain(head, rows), Columns(head, source), lines)
@@ -148,7 +152,7 @@ def _is_for_datasets(folder: Path, options: DataOptions) -> bool:
     return configured or options.data_config is not None or _is_saved_dataset(folder)
 
 
-def _dataset(source: str, options: DataOptions) -> tuple[Iterator[Row], bool]:
+def _dataset(source: str, options: DataOptions, buffer_rows: int) -> tuple[Iterator[Row], bool]:
     import datasets
 
     path = Path(source)
@@ -165,8 +169,8 @@ def _dataset(source: str, options: DataOptions) -> tuple[Iterator[Row], bool]:
     splits = dataset if isinstance(dataset, dict) else {str(dataset.split or "train"): dataset}
     dataset = splits[choose_split(list(splits), options)]
     lines = dataset.info.builder_name == "text"
-    if not path.exists() and not lines and options.shuffles_shards:
-        dataset = dataset.shuffle(seed=options.seed, buffer_size=1)
+    if not path.exists() and not lines and buffer_rows:
+        dataset = dataset.shuffle(seed=options.seed, buffer_size=buffer_rows)
 
     def rows() -> Iterator[Row]:
         with explained(f"Cannot read {source}", ACCEPTED), _without_unpickling():

@@ -129,7 +129,8 @@ class TextDataset(Dataset):
         return sample_tokens(model, self.task, tokens, self.salt(*salt), world)
 
     def _candidates(self) -> Iterator[Candidate]:
-        for document in documents(self.options, self.task.tokenizer, self.left_out):
+        how = self.task.tokenizer, self.left_out, self.config.hub_buffer_rows
+        for document in documents(self.options, *how):
             for text in passages(document):
                 identity = hashlib.sha256(content := text.encode()).digest()
                 yield Candidate(Drawn(identity, {"text": text}), content, len(text), content)

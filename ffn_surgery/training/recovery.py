@@ -140,10 +140,17 @@ class Recovery:
                 "breadth": breadth,
                 "short_windows": RECIPE.training_windows,
             }
-        short = then.stage.recipe.get("training_windows", RECIPE.short_windows)
-        if then.is_of_first_recipe:
-            return {"short_windows": short if self.options.tokens <= _FULL_WINDOWS_BEYOND else ()}
-        return {"passes": math.inf, "breadth": then.stage.breadth, "short_windows": short}
+        recipe = then.stage.recipe
+        mixture = {
+            "breadth": then.stage.breadth,
+            "short_windows": recipe.get("training_windows", RECIPE.short_windows),
+            "hub_buffer_rows": recipe.get("hub_buffer_rows", 1),
+        }
+        if not then.is_of_first_recipe:
+            return mixture | {"passes": math.inf}
+        return mixture | (
+            {"short_windows": ()} if self.options.tokens > _FULL_WINDOWS_BEYOND else {}
+        )
 
     def _load(self, stream: Stream, then: State | None) -> tuple[Trainer, Round]:
         cluster, work = self.cluster, self.output.work

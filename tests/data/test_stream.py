@@ -68,7 +68,7 @@ def kind(request):
 
 @pytest.fixture(params=["local", "hub"])
 def place(request, monkeypatch):
-    def hub(name, options):
+    def hub(name, options, buffer_rows):
         return ({"text": f"n{row:029}"} for row in range(*map(int, name.split("/")))), False
 
     monkeypatch.setattr(sampler, "STRETCH_BYTES", 1000)
