@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmark import peak_memory, run_all, tested
 
+from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime.memory import reuse_freed_memory
 
 
@@ -36,8 +37,11 @@ def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, 
     loader, original_loader = converted.loader, converted.find_original(options.original)
     if by_trl:
         purpose = f"recover {len(converted.report.stages)}"
-        config = StreamConfig.of(options, purpose, 1, round_tokens=2**40)
-        with Stream(config, {choose_task(loader, options): 1}) as stream:
+        task = choose_task(loader, options)
+        breadth = task.breadth(options.breadth, RECIPE.recover_breadth)
+        mixture: dict[str, Any] = {"breadth": breadth, "short_windows": RECIPE.training_windows}
+        config = StreamConfig.of(options, purpose, 1, round_tokens=2**40, **mixture)
+        with Stream(config, {task: 1}) as stream:
             model, original = loader.model(device), original_loader.model(device)
             batches, tokenizer = stream.start(original).batches, loader.preprocessors.tokenizer
         rate = options.learning_rate or 2e-5
