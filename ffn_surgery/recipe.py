@@ -180,6 +180,8 @@ class Recipe:
     # Times the whole model's usual gradient. A weight that the data does not exercise gets only
     # rounding errors, which would otherwise be scaled up to full steps.
     gradient_floor: float = 1e-4
+    # The squared error, relative to the last layer's output, that bf16 may add outside the MLPs.
+    most_rounding_error: float = 1e-3
     # A pooled or few-class output says little of each token, so the layers are matched as well.
     layer_weight: float = 3.0
     # The KL is taken on this many words of a large vocabulary, and the batch's own. A share is
@@ -190,7 +192,9 @@ class Recipe:
     # SOAP. The shorter and the longer side of a matrix are rotated up to these sizes.
     longest_rotated_sides: tuple[int, int] = 8192, 4096
     factor_memory: float = 0.95
+    # A refresh costs the cube of a side, so a longer side than this has it less often.
     refresh_steps: int = 20
+    refresh_side: int = 1024
     # Shares of a tensor's usual gradient. Under the first, one is mostly rounding error. Under the
     # second, a direction gets no further boost, and under the third a word's steps shrink.
     least_gradient_share: float = 0.003

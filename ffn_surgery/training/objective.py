@@ -1,7 +1,7 @@
 """The loss of recovery: distance from the original, its layers' outputs, and the data's labels."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -88,6 +88,20 @@ class Objective:
             errors = [_error(*pair, batch) for pair in zip(outputs, wanted_outputs, strict=True)]
             loss = loss + unit.hidden * batch.tokens * torch.stack(errors).mean()
         return loss
+
+    def rounding_error(self, batch: Batch, rough: AbstractContextManager[Any]) -> float:
+        """How far that moves the original's last layer, as matching the layers measures it."""
+
+        def last_output() -> list[Tensor]:
+            with _outputs_of(self.teacher.layers) as outputs:
+                self.teacher.use(lambda original: self._predict(original, batch))
+            return outputs[-1:]
+
+        exact = last_output()
+        with rough:
+            return sum(
+                float(_error(*pair, batch)) for pair in zip(last_output(), exact, strict=True)
+            )
 
     def _predict(self, model: Any, batch: Batch) -> Logits | Any:
         return self.head.logits(model, batch) if self.head else self.task.predict(model, batch)

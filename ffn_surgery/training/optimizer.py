@@ -43,6 +43,7 @@ def typical_sizes(weights: Mapping[str, nn.Parameter], world: World) -> dict[str
 
 class Optimizer:
     """A rate is that of a matrix of the `usual_size`. If `plain`, it is Adam with one rate for all.
+    If `rough`, its rotations are in bf16.
 
     Weights always hold values that `dtypes` can store, so training makes up for the rounding.
     What a step could not add to one is carried over to the next.
@@ -55,6 +56,7 @@ class Optimizer:
         dtypes: Dtypes,
         world: World,
         plain: bool = False,
+        rough: bool = False,
     ) -> None:
         self._weights, self._dtypes, self._world = weights, dtypes, world
         self._owners, sizes = Owners(weights, world), typical_sizes(weights, world)
@@ -66,7 +68,8 @@ class Optimizer:
             if weights[name] is table:
                 self._rules[name] = RowScaled(shape[0], device)
             else:
-                self._rules[name] = Soap(shape, [] if plain else rotated_sides(shape), device)
+                sides, dtype = rotated_sides(shape), torch.bfloat16 if rough else torch.float32
+                self._rules[name] = Soap(shape, [] if plain else sides, device, dtype)
         rounded = (name for name, weight in weights.items() if dtypes.of(weight) != torch.float32)
         self._carried = {name: torch.zeros_like(weights[name]) for name in rounded}
 

@@ -2,6 +2,7 @@
 matrix's two gradient factors. With no side to rotate, it is Adam.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -28,20 +29,30 @@ def _weight(memory: float, count: int) -> float:
 
 
 class Soap:
-    """`state` exists from the start, so that a checkpoint can be read into it."""
+    """`state` exists from the start, so that a checkpoint can be read into it. It is float32, but
+    a step's products are taken in `dtype`.
+    """
 
-    def __init__(self, shape: Sequence[int], sides: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        sides: Sequence[int],
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         self.state = {name: torch.zeros(*shape, device=device) for name in ("means", "squares")}
-        self._sides = sides
+        self._sides, self._dtype = sides, dtype
+        longest = max((shape[side] for side in sides), default=1)
+        self._refresh_steps = RECIPE.refresh_steps * math.ceil(longest / RECIPE.refresh_side)
         for side in sides:
             self.state[f"factor{side}"] = torch.zeros(shape[side], shape[side], device=device)
             self.state[f"basis{side}"] = torch.eye(shape[side], device=device)
 
     def gather_factors(self, gradient: Tensor, count: int) -> None:
-        weight = _weight(RECIPE.factor_memory, count)
+        weight, gradient = _weight(RECIPE.factor_memory, count), gradient.to(self._dtype)
         for side in self._sides:
             along = gradient.T if side else gradient
-            self.state[f"factor{side}"].addmm_(along, along.T, beta=1 - weight, alpha=weight)
+            self.state[f"factor{side}"].mul_(1 - weight).add_(along @ along.T, alpha=weight)
 
     def gather_squares(self, gradient: Tensor, count: int) -> Tensor:
         """Returns the gradient in the basis."""
@@ -82,16 +93,16 @@ class Soap:
         update = self._rotated(direction, back=True)
         self.gather_factors(gradient, earlier + step)
         # The first bases rest on few gradients.
-        if self._sides and (step % RECIPE.refresh_steps == 0 or step in (5, 10)):
+        if self._sides and (step % self._refresh_steps == 0 or step in (5, 10)):
             self.refresh()
         return update
 
     def _rotated(self, matrix: Tensor, back: bool = False) -> Tensor:
         for side in self._sides:
-            basis = self.state[f"basis{side}"]
+            basis, matrix = self.state[f"basis{side}"].to(self._dtype), matrix.to(self._dtype)
             basis = basis.T if back else basis
             matrix = matrix @ basis if side else basis.T @ matrix
-        return matrix
+        return matrix.float()
 
 
 class RowScaled(Soap):
@@ -99,6 +110,7 @@ class RowScaled(Soap):
 
     def __init__(self, rows: int, device: torch.device) -> None:
         self.state, self._sides = {"squares": torch.zeros(rows, 1, device=device)}, ()
+        self._dtype = torch.float32
 
     def gather_squares(self, gradient: Tensor, count: int) -> Tensor:
         squares = gradient.norm(dim=1, keepdim=True).square() / gradient.shape[1]

@@ -17,6 +17,7 @@ from ffn_surgery.evaluation.assess import Apart, on_probes, on_sources
 from ffn_surgery.evaluation.compare import values_of
 from ffn_surgery.evaluation.head import Head
 from ffn_surgery.models.linears import word_table
+from ffn_surgery.recipe import RECIPE
 from ffn_surgery.report.schema import Metrics
 from ffn_surgery.runtime.distributed import World
 from ffn_surgery.runtime.precision import Dtypes
@@ -28,9 +29,11 @@ from ffn_surgery.training.launch import Cluster
 from ffn_surgery.training.objective import Objective, Weights, count_labels
 from ffn_surgery.training.optimizer import Optimizer
 from ffn_surgery.training.replica import Replica, recompute_activations
-from ffn_surgery.training.rough_mlps import RoughMLPs, wants_bfloat16
+from ffn_surgery.training.rough import Rough, wants_bfloat16
 from ffn_surgery.training.shards import Owned
 from ffn_surgery.training.vocabulary import VocabularyLoss
+
+_TRIED_TOKENS = 1024
 
 
 class Trainer:
@@ -53,7 +56,8 @@ class Trainer:
         # Of one forward pass, where memory limits that.
         self.most_tokens: int | None = None
         self.weights = {k: w for k, w in student.model.named_parameters() if w.requires_grad}
-        how = word_table(student.model), dtypes, cluster.world, plain
+        rough = wants_bfloat16(options.mlp_precision, plan, cluster.device)
+        how = word_table(student.model), dtypes, cluster.world, plain, rough
         self.optimizer = Optimizer(self.weights, *how)
         layers_pair = 0 < len(student.layers) == len(teacher.layers)
         if options.hidden_weight and not layers_pair:
@@ -61,8 +65,6 @@ class Trainer:
                 "This model's layers do not pair up with the original's.",
                 "Leave out --hidden-weight.",
             )
-        rough = wants_bfloat16(options.mlp_precision, plan, cluster.device) and not cluster.bfloat16
-        self._rough = RoughMLPs([student.model, teacher.model], plan.sites if rough else ())
         compiles = options.compile or cluster.compiles
         # Rows of arrays do not say which positions are predictions.
         sliced = task.predicts_tokens and first.batches[0].mask is not None
@@ -75,6 +77,7 @@ class Trainer:
             VocabularyLoss(first.batches if sliced else (), plan.block_parameters, compiles),
         )
         self._require_labels(first)
+        self._rough = self._in_bfloat16(plan, first) if rough and not cluster.bfloat16 else Rough()
         if compiles:
             for layer in (*student.layers, *teacher.layers):
                 layer.forward = torch.compile(layer.forward)
@@ -90,6 +93,18 @@ class Trainer:
     def tensors(self) -> dict[str, Tensor | Owned]:
         """All that a checkpoint must hold of this process."""
         return {**self.named_weights, **self.optimizer.tensors}
+
+    def _in_bfloat16(self, plan: Plan, first: Round) -> Rough:
+        """The MLPs, and the layers' other linears if the original bears that."""
+        mlps = Rough.mlps([self.student.model, self.teacher.model], plan.sites)
+        every = mlps.with_linears_of([*self.student.layers, *self.teacher.layers])
+        (batch, *_) = first.batches[0].in_parts(_TRIED_TOKENS)
+        errors = self.world.all_gather(
+            lambda: self.objective.rounding_error(batch, every.applied())
+        )
+        bears_it = all(error <= RECIPE.most_rounding_error for error in errors)
+        log(f"{'The layers' if bears_it else 'The MLPs'}' linears run in bf16.")
+        return every if bears_it else mlps
 
     def _head(self) -> Head | None:
         find = partial(Head.of, inputs=self.task.subject.probe.inputs)

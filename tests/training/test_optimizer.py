@@ -167,3 +167,14 @@ def test_a_model_of_seven_billion_leaves_most_of_eight_gpus_free():
         state = sum(tensor.nbytes for rule in rules for tensor in rule.state.values())
         assert all(rotated_sides(shape) for shape in shapes)
         assert state + 16 * parameters / 8 < 27e9
+
+
+def test_rotations_in_bfloat16_give_nearly_the_same_update():
+    generator, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
+    exact, rough = (Soap((24, 16), [0, 1], cpu, each) for each in (torch.float32, torch.bfloat16))
+    for step in range(1, 13):
+        gradient = torch.randn(24, 16, generator=generator) * torch.logspace(0, 1.5, 16)
+        for name, tensor in exact.state.items():
+            rough.state[name].copy_(tensor)
+        wanted, found = (each.update(gradient, step, 0) for each in (exact, rough))
+        assert 0 < (found - wanted).norm() < 0.1 * wanted.norm()

@@ -150,3 +150,16 @@ def test_every_kind_of_model_spends_a_budget_beyond_its_data(name, tmp_path, out
     assert 7000 < stage.tokens < (16_000 if name == "no targets" else 10_000)
     assert stage.training.learning_rate > 0
     assert any(changed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sharpness", "rough"), [(1, "The layers'"), (300, "The MLPs'")])
+def test_attention_is_in_bfloat16_only_if_it_bears_that(
+    sharpness, rough, data, tmp_path, out, capsys
+):
+    model = tiny.model("gpt2", n_embd=128, n_inner=128, n_layer=1, initializer_range=0.02)
+    model.transformer.h[0].attn.c_attn.weight.data *= sharpness
+    source, options = tiny.save(model, tmp_path / "source"), tiny.BRIEF | {"data": data}
+    ffn_surgery.convert(source, tmp_path / "converted", **options)
+    ffn_surgery.recover(tmp_path / "converted", out, mlp_precision="bfloat16", **options)
+    assert f"{rough} linears run in bf16" in capsys.readouterr().err

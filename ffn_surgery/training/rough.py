@@ -1,8 +1,9 @@
-"""Run a model's MLPs in bf16. They hold most of its products, and unlike attention they bear it."""
+"""Run linear layers in bf16. An MLP's always bear it, but the attention of some models does not."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +23,18 @@ def wants_bfloat16(precision: str, plan: Plan, device: torch.device) -> bool:
     return precision == "bfloat16" or (precision == "auto" and pays)
 
 
-class RoughMLPs:
-    def __init__(self, models: Sequence[nn.Module], sites: Sequence[Site]) -> None:
-        parts = (part for model in models for site in sites for part in _parts(model, site))
+class Rough:
+    def __init__(self, parts: Iterable[nn.Module] = ()) -> None:
         self._forwards = {part: partial(_in_bfloat16, part.forward) for part in parts}
+
+    @classmethod
+    def mlps(cls, models: Sequence[nn.Module], sites: Sequence[Site]) -> "Rough":
+        return cls(part for model in models for site in sites for part in _parts(model, site))
+
+    def with_linears_of(self, layers: Iterable[nn.Module]) -> "Rough":
+        inside = {each for part in self._forwards for each in part.modules()}
+        others = (each for layer in layers for each in layer.modules() if each not in inside)
+        return Rough([*self._forwards, *filter(_is_plain, others)])
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -33,6 +42,11 @@ class RoughMLPs:
             for part, forward in self._forwards.items():
                 stack.enter_context(replaced_forward(part, forward))
             yield
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """A router's choice must not turn on rounding, and so small a product gains nothing."""
+    return is_linear(module) and min(module.get_parameter("weight").shape) >= _LEAST_FEATURES
 
 
 def _parts(model: nn.Module, site: Site) -> Iterator[nn.Module]:
@@ -46,6 +60,6 @@ def _parts(model: nn.Module, site: Site) -> Iterator[nn.Module]:
                     yield child
 
 
-def _in_bfloat16(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _in_bfloat16(forward: Callable[..., Tensor], x: Tensor, *others: Any, **named: Any) -> Tensor:
     with torch.autocast(x.device.type, torch.bfloat16):
-        return forward(x).to(x.dtype)
+        return forward(x, *others, **named).to(x.dtype)
