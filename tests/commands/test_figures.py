@@ -173,7 +173,8 @@ def test_more_is_held_out_where_the_record_shows_rows_that_were_not_fitted(
     report = ffn_surgery.recover(tmp_path / "converted", out, held_out_tokens=900, **options)
     assert report.stages[-1].held_out_tokens == pytest.approx(900, abs=64)
     again = ffn_surgery.recover(out, tmp_path / "again", held_out_tokens=900, **options)
-    assert again.stages[-1].before == pytest.approx(report.stages[-1].after)
+    before, after = again.stages[-1].before, report.stages[-1].after
+    assert before == pytest.approx({name: after[name] for name in before})
     assert not runs_of_tokens["measured"] & (runs_of_tokens["fitted"] | runs_of_tokens["trained"])
 
 

@@ -80,7 +80,7 @@ def test_ctrl_c_leaves_no_out_and_the_rest_is_done_later(name, job, taken, out, 
 
     with monkeypatch.context() as patch:
         if name == "evaluate":
-            patch.setattr(evaluate, "measure", interrupt)
+            patch.setattr(evaluate, "on_sources", interrupt)
         else:
             # The files are written, but not yet checked.
             last = "ffn_surgery.exporting.save.verify_saved"

@@ -237,7 +237,7 @@ def test_labels_alone_train_the_model_and_its_control(name, tmp_path, out):
 def test_the_loss_on_labels_is_the_one_that_transformers_takes(name, tmp_path, out):
     def check(loop):
         task, model = loop.trainer.task, loop.trainer.student.model
-        batch = max(loop.held_out, key=lambda each: each.examples)
+        batch = max(loop.stream.measured[0].batches, key=lambda each: each.examples)
         given = {"labels": batch.labels}
         if name == "multi-label":
             given = {"labels": [[float(c in has) for c in range(3)] for has in batch.labels]}
