@@ -15,9 +15,12 @@ from helpers import write_jsonl  # noqa: E402
 from stand_in_hub import serving  # noqa: E402
 
 import ffn_surgery  # noqa: E402
+from ffn_surgery.tasks.task import TokenTask  # noqa: E402
 
 # Tiny matrices gain nothing from threads.
 torch.set_num_threads(1)
+# Writing the samples would be a fifth of a tiny conversion.
+TokenTask.sample_tokens = 4
 
 
 def pytest_runtest_setup(item):

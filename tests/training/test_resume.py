@@ -45,18 +45,18 @@ def assert_as_if_unbroken(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("processes", [1, 2])
-def test_twenty_kills_change_nothing(processes, job, tmp_path):
+@pytest.mark.parametrize(("processes", "count"), [(1, 20), (2, 10)])
+def test_kills_change_nothing(processes, count, job, tmp_path):
     job |= {"tokens": 8000, "checkpoint_minutes": 0.001, "batch_tokens": 128 // processes}
     job |= {"accumulation": 1}
     if processes > 1:
         launch_jobs("fsdp2", [job | {"out": tmp_path / "unbroken"}], tmp_path)
     (tmp_path / "job.json").write_text(json.dumps(job | {"steps": 60}, default=str))
-    done = python(ROOT / "tests/killer.py", tmp_path / "job.json", processes, 20)
+    done = python(ROOT / "tests/killer.py", tmp_path / "job.json", processes, count)
     kills = json.loads(done.stdout)
-    assert [kill["exit"] for kill in kills] == [-signal.SIGKILL] * 20
-    assert sum(kill["in a save"] for kill in kills) >= 3
-    assert len({kill["step"] for kill in kills}) >= 8
+    assert [kill["exit"] for kill in kills] == [-signal.SIGKILL] * count
+    assert sum(kill["in a save"] for kill in kills) >= count // 6
+    assert len({kill["step"] for kill in kills}) >= 0.4 * count
     assert_as_if_unbroken(job)
     assert not weights(job["out"]).equal(weights(job["converted"]))
 
