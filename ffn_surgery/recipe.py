@@ -50,8 +50,10 @@ class Recipe:
 
     # DATA. Short windows show more documents for the same tokens, and cost less.
     short_windows: tuple[tuple[int, float], ...] = (128, 0.45), (256, 0.35)
-    # Training sees many more, and attention over long ones would be most of a small model's step.
-    training_windows: tuple[tuple[int, float], ...] = (128, 0.55), (256, 0.39)
+    # Where a window is this many times the model's features, attention over it would be most of a
+    # step, so training has fewer. No other model does, since positions that it seldom sees get worse.
+    narrow_model_windows: tuple[tuple[int, float], ...] = (128, 0.55), (256, 0.39)
+    narrow_model_length: int = 8
     # Tokens of one document are alike, so windows are picked from a text several times too long.
     text_surplus: int = 7
     largest_text_surplus: int = 3_000_000
@@ -166,7 +168,7 @@ class Recipe:
     # RECOVERY. Tokens in a step, for each square root of the budget: a long run wants quiet steps.
     step_tokens: float = 1.5
     # The peak rate holds the loss this share above its minimum, or less in a run of few steps.
-    noise_floor: float = 0.5
+    noise_floor: float = 0.25
     steps_for_full_floor: int = 500
     # Over the weights' size. Beyond it, steps are no longer small.
     most_relative_rate: float = 0.006

@@ -39,8 +39,7 @@ def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, 
         purpose = f"recover {len(converted.report.stages)}"
         task = choose_task(loader, options)
         breadth = task.breadth(options.breadth, RECIPE.recover_breadth)
-        mixture: dict[str, Any] = {"breadth": breadth, "short_windows": RECIPE.training_windows}
-        config = StreamConfig.of(options, purpose, 1, round_tokens=2**40, **mixture)
+        config = StreamConfig.of(options, purpose, 1, round_tokens=2**40, breadth=breadth)
         with Stream(config, {task: 1}) as stream:
             model, original = loader.model(device), original_loader.model(device)
             batches, tokenizer = stream.start(original).batches, loader.preprocessors.tokenizer

@@ -130,6 +130,12 @@ class Recovery:
             **self._mixture(resumed.state if resumed else None),
         )
 
+    @property
+    def _short_windows(self) -> tuple[tuple[int, float], ...]:
+        longest = RECIPE.narrow_model_length * self.converted.report.plan.features
+        is_narrow = self.task.packs_text and self.task.length > longest
+        return RECIPE.narrow_model_windows if is_narrow else RECIPE.short_windows
+
     def _mixture(self, then: State | None) -> dict[str, Any]:
         """A run keeps the one that it began with, in whichever release."""
         if not then:
@@ -138,7 +144,7 @@ class Recovery:
             return {
                 "passes": math.inf,
                 "breadth": breadth,
-                "short_windows": RECIPE.training_windows,
+                "short_windows": self._short_windows,
             }
         recipe = then.stage.recipe
         mixture = {
@@ -225,7 +231,7 @@ class Recovery:
             weights_changed=changed and not self.options.control,
             seconds=0,
             held_out_tokens=count_tokens(first.held_out),
-            recipe=asdict(RECIPE),
+            recipe=asdict(RECIPE) | {"training_windows": self._short_windows},
             **fields,
         )
         return State(

@@ -80,7 +80,7 @@ def test_the_longest_batch_is_tried_before_anything_is_saved(converted, data, ou
 
     lengths = []
     monkeypatch.setattr(Objective, "loss", too_long)
-    monkeypatch.setitem(vars(RECIPE), "training_windows", ((8, 0.45), (16, 0.35)))
+    monkeypatch.setitem(vars(RECIPE), "short_windows", ((8, 0.45), (16, 0.35)))
     with pytest.raises(ffn_surgery.SurgeryError, match="--activation-checkpointing"):
         ffn_surgery.recover(converted, out, data=data, **SETTINGS)
     assert {*lengths} == {32}
