@@ -1,6 +1,7 @@
 """Speech recognition, with a decoder or with CTC."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -117,5 +118,8 @@ class CTC(RowTask, PositionClasses):
 
     def contrast(self, answers: Sequence[Any], originals: Sequence[Any]) -> Statistics:
         """Most frames are blank, so agreement on frames hides most of a change."""
-        new, old = (map(self.tokenizer.decode, each) for each in (answers, originals))
-        return _word_error_rate([*zip(new, old, strict=True)], "word_difference")
+        # A model that is given arrays needs neither a tokenizer nor the audio libraries.
+        with suppress(SurgeryError, ImportError):
+            new, old = (map(self.tokenizer.decode, each) for each in (answers, originals))
+            return _word_error_rate([*zip(new, old, strict=True)], "word_difference")
+        return {}

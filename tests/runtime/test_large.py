@@ -227,7 +227,7 @@ def test_a_killed_process_resumes(data, out, tmp_path, capsys):
     source = tiny.save(tiny.model("gpt2", n_layer=8), tmp_path / "source")
     command = "-m", "ffn_surgery", "convert", source, out, "--data", data, *tiny.QUICK_FLAGS
     with subprocess.Popen([sys.executable, *map(str, command)]) as process:
-        while len(list(tmp_path.glob("out.work/finished_steps/*.safetensors"))) < 2:
+        while len(list(tmp_path.glob("out.work/finished_steps/*.safetensors"))) < 3:
             assert process.poll() is None
             time.sleep(0.005)
         process.kill()

@@ -1,5 +1,6 @@
 import re
 from itertools import islice
+from types import SimpleNamespace
 
 import kinds
 import pytest
@@ -14,6 +15,7 @@ from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime import progress
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.training.objective import Objective
+from ffn_surgery.training.recovery import Recovery
 
 SETTINGS = {"tokens": 10_900, "held_out_tokens": 1000, "batch_tokens": 256, "max_length": 32}
 SETTINGS |= {"learning_rate": 3e-4, "evaluations": 2, "device": "cpu"}
@@ -163,3 +165,11 @@ def test_attention_is_in_bfloat16_only_if_it_bears_that(
     ffn_surgery.convert(source, tmp_path / "converted", **options)
     ffn_surgery.recover(tmp_path / "converted", out, mlp_precision="bfloat16", **options)
     assert f"{rough} linears run in bf16" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("length", "share"), [(256, 0.2), (512, 0.06)])
+def test_only_a_narrow_model_trains_on_fewer_long_windows(length, share):
+    plan, task = SimpleNamespace(features=32), SimpleNamespace(packs_text=True, length=length)
+    converted = SimpleNamespace(report=SimpleNamespace(plan=plan))
+    windows = Recovery._short_windows.fget(SimpleNamespace(converted=converted, task=task))
+    assert 1 - sum(each for _, each in windows) == pytest.approx(share)
