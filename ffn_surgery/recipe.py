@@ -51,7 +51,7 @@ class Recipe:
     # DATA. Short windows show more documents for the same tokens, and cost less.
     short_windows: tuple[tuple[int, float], ...] = (128, 0.45), (256, 0.35)
     # Where a window is this many times the model's features, attention over it would be most of a
-    # step, so training has fewer. Others keep theirs, since positions that are seldom seen get worse.
+    # step, so training has fewer. Others keep theirs: positions that are seldom seen get worse.
     narrow_model_windows: tuple[tuple[int, float], ...] = (128, 0.55), (256, 0.39)
     narrow_model_length: int = 8
     # Tokens of one document are alike, so windows are picked from a text several times too long.
