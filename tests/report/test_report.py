@@ -26,6 +26,7 @@ from ffn_surgery.report.card import card
 from ffn_surgery.report.chart import Axis
 from ffn_surgery.report.page import page
 from ffn_surgery.report.schema import Report, SideBySide, Training
+from ffn_surgery.tasks.task import TokenTask
 
 MARKUP = [
     "<script>alert(1)</script>",
@@ -99,11 +100,11 @@ def test_both_views_show_the_whole_record(exported):
 
 
 def test_the_samples_are_what_each_model_writes(exported, original):
-    tokenizer = tiny.tokenizer()
+    tokenizer, length = tiny.tokenizer(), TokenTask.sample_tokens
     for sample in report_in(exported).last_fit.samples:
         ids = tokenizer(sample.input, return_tensors="pt")
         for folder, text in ((original, sample.original), (exported, sample.converted)):
-            made = tiny.load(folder).generate(**ids, do_sample=False, max_new_tokens=16)
+            made = tiny.load(folder).generate(**ids, do_sample=False, max_new_tokens=length)
             assert tokenizer.decode(made[0, ids.input_ids.shape[1] :], True) == text
 
 
