@@ -49,8 +49,9 @@ class Soap:
             self.state[f"basis{side}"] = torch.eye(shape[side], device=device)
 
     def gather_factors(self, gradient: Tensor, count: int) -> None:
-        weight, gradient = _weight(RECIPE.factor_memory, count), gradient.to(self._dtype)
+        weight = _weight(RECIPE.factor_memory, count)
         for side in self._sides:
+            gradient = gradient.to(self._dtype)
             along = gradient.T if side else gradient
             self.state[f"factor{side}"].mul_(1 - weight).add_(along @ along.T, alpha=weight)
 
@@ -110,7 +111,6 @@ class RowScaled(Soap):
 
     def __init__(self, rows: int, device: torch.device) -> None:
         self.state, self._sides = {"squares": torch.zeros(rows, 1, device=device)}, ()
-        self._dtype = torch.float32
 
     def gather_squares(self, gradient: Tensor, count: int) -> Tensor:
         squares = gradient.norm(dim=1, keepdim=True).square() / gradient.shape[1]
