@@ -24,6 +24,7 @@ def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, 
     from ffn_surgery.config import RecoverOptions
     from ffn_surgery.data.dataset import StreamConfig
     from ffn_surgery.data.stream import Stream
+    from ffn_surgery.data.windows import training_windows
     from ffn_surgery.exporting.converted import Converted
     from ffn_surgery.runtime.device import choose_device
     from ffn_surgery.tasks.choose import choose_task
@@ -39,7 +40,10 @@ def measure(run: str, given: dict[str, Any], test: dict[str, Any]) -> dict[str, 
         purpose = f"recover {len(converted.report.stages)}"
         task = choose_task(loader, options)
         breadth = task.breadth(options.breadth, RECIPE.recover_breadth)
-        config = StreamConfig.of(options, purpose, 1, round_tokens=2**40, breadth=breadth)
+        short = training_windows(task, converted.report.plan.features)
+        config = StreamConfig.of(
+            options, purpose, 1, round_tokens=2**40, breadth=breadth, short_windows=short
+        )
         with Stream(config, {task: 1}) as stream:
             model, original = loader.model(device), original_loader.model(device)
             batches, tokenizer = stream.start(original).batches, loader.preprocessors.tokenizer

@@ -12,8 +12,15 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from ffn_surgery.data.batch import NO_TARGET, Batch
+from ffn_surgery.data.encoder import Encoder
 from ffn_surgery.data.variety import Variety
 from ffn_surgery.recipe import RECIPE
+
+
+def training_windows(task: Encoder, features: int) -> Sequence[tuple[int, float]]:
+    """The `short` of `windows`, for a recovery of a model with these many features."""
+    is_narrow = task.packs_text and task.length > RECIPE.narrow_model_length * features
+    return RECIPE.narrow_model_windows if is_narrow else RECIPE.short_windows
 
 
 def windows(

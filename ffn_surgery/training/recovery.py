@@ -13,6 +13,7 @@ from ffn_surgery.data.dataset import Round, StreamConfig
 from ffn_surgery.data.history import History
 from ffn_surgery.data.prefetch import spare_workers
 from ffn_surgery.data.stream import Stream, round_tokens
+from ffn_surgery.data.windows import training_windows
 from ffn_surgery.evaluation.assess import Apart
 from ffn_surgery.exporting.converted import Converted
 from ffn_surgery.exporting.output import Output
@@ -131,10 +132,8 @@ class Recovery:
         )
 
     @property
-    def _short_windows(self) -> tuple[tuple[int, float], ...]:
-        longest = RECIPE.narrow_model_length * self.converted.report.plan.features
-        is_narrow = self.task.packs_text and self.task.length > longest
-        return RECIPE.narrow_model_windows if is_narrow else RECIPE.short_windows
+    def _short_windows(self) -> Sequence[tuple[int, float]]:
+        return training_windows(self.task, self.converted.report.plan.features)
 
     def _mixture(self, then: State | None) -> dict[str, Any]:
         """A run keeps the one that it began with, in whichever release."""

@@ -11,11 +11,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import ffn_surgery
 from ffn_surgery.data.row_dataset import RowDataset
+from ffn_surgery.data.windows import training_windows
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.runtime import progress
 from ffn_surgery.tasks.row_task import RowTask
 from ffn_surgery.training.objective import Objective
-from ffn_surgery.training.recovery import Recovery
 
 SETTINGS = {"tokens": 10_900, "held_out_tokens": 1000, "batch_tokens": 256, "max_length": 32}
 SETTINGS |= {"learning_rate": 3e-4, "evaluations": 2, "device": "cpu"}
@@ -169,7 +169,5 @@ def test_attention_is_in_bfloat16_only_if_it_bears_that(
 
 @pytest.mark.parametrize(("length", "share"), [(256, 0.2), (512, 0.06)])
 def test_only_a_narrow_model_trains_on_fewer_long_windows(length, share):
-    plan, task = SimpleNamespace(features=32), SimpleNamespace(packs_text=True, length=length)
-    converted = SimpleNamespace(report=SimpleNamespace(plan=plan))
-    windows = Recovery._short_windows.fget(SimpleNamespace(converted=converted, task=task))
+    windows = training_windows(SimpleNamespace(packs_text=True, length=length), features=32)
     assert 1 - sum(each for _, each in windows) == pytest.approx(share)
