@@ -10,4 +10,4 @@ ruff format --check .
 mypy
 lint-imports
 # Tiny models gain more from processes than from threads.
-OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 "$@"
+OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

@@ -68,10 +68,9 @@ def test_every_task_runs_and_a_step_waits_once(name, original, tmp_path, out, wa
     source, data = (
         (original, {"max_length": 32}) if is_language else kinds.checkpoint(name, tmp_path)
     )
-    # Each operation is slow here, so decoders write little, and one of twelve layers is fitted.
+    # Each operation is slow here, so decoders write little.
     data |= {"max_length": 12} if "text_column" in data else {}
-    part = {"include": "layers.0"} if name == "ctc" else {}
-    ffn_surgery.convert(source, tmp_path / "converted", epochs=0.1, **BRIEF | data | part)
+    ffn_surgery.convert(source, tmp_path / "converted", epochs=0.1, **BRIEF | data)
     ffn_surgery.recover(
         tmp_path / "converted", out, batch_tokens=256, evaluations=1, **BRIEF | data
     )

@@ -1,5 +1,6 @@
 """A tiny checkpoint of each kind, with its real processor and data with labels."""
 
+import copy
 import csv
 import random
 from typing import NamedTuple
@@ -81,7 +82,10 @@ def text_model(class_, model_type="bert", **overrides):
 
 def t5():
     model = miniature("t5", eos_token_id=2, decoder_start_token_id=0)
-    return model, tiny.encoder_tokenizer("$A [SEP]")
+    tokenizer = copy.deepcopy(tiny.encoder_tokenizer("$A [SEP]"))
+    # A random decoder never stops before its limit.
+    tokenizer.model_max_length = 24
+    return model, tokenizer
 
 
 def vision(model_type, class_):
@@ -139,7 +143,8 @@ def whisper():
 
 def wav2vec2(class_):
     def build():
-        model = miniature("wav2vec2", class_, vocab_size=300, num_conv_pos_embedding_groups=4)
+        sizes = {"vocab_size": 300, "num_hidden_layers": 2, "conv_dim": [8] * 7}
+        model = miniature("wav2vec2", class_, **sizes, num_conv_pos_embedding_groups=4)
         return model, tiny.encoder_tokenizer(), tf.Wav2Vec2FeatureExtractor()
 
     return build

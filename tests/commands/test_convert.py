@@ -138,7 +138,7 @@ def test_an_interrupted_run_leaves_only_its_finished_steps(original, data, out, 
 @pytest.mark.slow
 @pytest.mark.network
 def test_a_pretrained_model_from_the_hub_still_writes_english(out):
-    name = "EleutherAI/pythia-70m"
+    name = "EleutherAI/pythia-14m"
     report = ffn_surgery.convert(name, out, tokens=4096, held_out_tokens=256, max_length=64)
     assert (report.origin.name, len(report.origin.revision)) == (name, 40)
     assert not out.with_name("out.work").exists()

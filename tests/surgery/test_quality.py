@@ -40,4 +40,6 @@ def test_the_method_is_much_worse_without_an_ingredient(name, kl, usual):
 def test_a_report_records_the_recipe(converted, data, out):
     ffn_surgery.recover(converted, out, data=data, **tiny.BRIEF)
     stages = json.loads((out / "report.json").read_text())["stages"]
-    assert [stage["recipe"] for stage in stages] == 2 * [json.loads(json.dumps(asdict(RECIPE)))]
+    recipe = json.loads(json.dumps(asdict(RECIPE)))
+    windows = {"training_windows": recipe["short_windows"]}
+    assert [stage["recipe"] for stage in stages] == [recipe, recipe | windows]
