@@ -15,9 +15,10 @@ from typing import Any
 import transformers
 from torch import nn
 
+from .lora_swiglu import reach_blocks
 from .modeling_swiglu import FORMAT_VERSION, SwiGLUConfig, SwiGLUModel, described, present_blocks
 
-FILES = [Path(__file__), Path(__file__).with_name("modeling_swiglu.py")]
+FILES = [Path(__file__).with_name(f"{name}_swiglu.py") for name in ("composed", "lora", "modeling")]
 
 
 def allow_composition(config_class: Any) -> None:
@@ -31,19 +32,22 @@ def allow_composition(config_class: Any) -> None:
         if auto in ("AutoModel", "AutoModelForCausalLM") and head in ours:
             ours[head].register_for_auto_class(auto)
             getattr(transformers, auto).register(config_class, ours[head], exist_ok=True)
-    _watch_for_composition()
+    watch_for_composition()
 
 
 @cache
-def _watch_for_composition() -> None:
+def watch_for_composition() -> None:
     """A module is not told when another takes it in. Only this hook of torch's sees that."""
     nn.modules.module.register_module_module_registration_hook(_notice)
 
 
 def _notice(whole: nn.Module, name: str, part: nn.Module) -> None:
-    kind = type(whole)
-    if isinstance(part, SwiGLUModel) and getattr(transformers, kind.__name__, None) is kind:
+    if not isinstance(part, SwiGLUModel):
+        return
+    if getattr(transformers, type(whole).__name__, None) is type(whole):
         vars(whole)["save_pretrained"] = partial(_save, whole)
+    elif hasattr(type(whole), "inject_adapter"):
+        reach_blocks(whole)
 
 
 def _save(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:

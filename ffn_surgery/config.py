@@ -46,7 +46,10 @@ Limits = Annotated[dict[str, float], BeforeValidator(_as_limits)]
 Count = Annotated[int, BeforeValidator(_as_number)]
 Location = Annotated[str, BeforeValidator(as_text), Field(min_length=1)]
 Out = Annotated[Location, Field(description="the folder to create; it must be new or empty")]
-Converted = Annotated[Location, Field(description="a converted model: a folder or a hub name")]
+Converted = Annotated[
+    Location, Field(description="a converted model or an adapter for one: a folder or a hub name")
+]
+NativeFormat = Literal["native", "t5", "dinov2", "dinov3", "llama", "stablelm"]
 
 
 class Options(BaseModel):
@@ -180,10 +183,10 @@ class InspectOptions(FitOptions):
         (), description="convert only the MLPs whose path has this pattern in it; may be repeated"
     )
     exclude: Texts = Field((), description="leave these MLPs as they are; may be repeated")
-    format: Literal["auto", "custom", "native", "stablelm"] = Field(
+    format: Literal["auto", "custom", NativeFormat] = Field(
         "auto",
         description="`native` needs no custom code to load, `custom` keeps the model's classes, "
-        "`auto` is native where it can be, and `stablelm` is for GPT-NeoX",
+        "and `auto` is native where the model stays of its family. `export` can change it later",
     )
     width: float | None = Field(
         None,
@@ -225,6 +228,9 @@ class ComparisonOptions(DataOptions):
     converted: Converted
     original: Location | None = Field(
         None, description="where the original is, if not where the converted model's record says"
+    )
+    base: Location | None = Field(
+        None, description="for an adapter: the model that it was trained on, if that has moved"
     )
 
 
@@ -287,11 +293,24 @@ class EvaluateOptions(LimitOptions, ComparisonOptions):
 class ExportOptions(Options):
     """Write a converted model again, or a checkpoint of `recover` as a model, and check it."""
 
-    converted: Location = Field(description="a converted model, or a checkpoint of `recover`")
+    converted: Location = Field(
+        description="a converted model, an adapter for one, or a checkpoint"
+    )
     base: Location | None = Field(
-        None, description="for a checkpoint: the model that its run started from, if it has moved"
+        None, description="for a checkpoint or an adapter: the model that it started from, if moved"
     )
     out: Out
+    format: Literal["auto", "custom", NativeFormat, "gguf", "ctranslate2"] | None = Field(
+        None,
+        description="`native`, or one by name, such as `stablelm`: no custom code; `gguf` or "
+        "`ctranslate2`: also write it for that runtime; by default the model's own",
+    )
+    pad_to: int | None = Field(
+        None,
+        gt=0,
+        le=4096,
+        description="add dead units until each width divides by this, as quantisers need",
+    )
     dtype: Literal["float32", "float16", "bfloat16"] | None = Field(
         None, description="float32, float16 or bfloat16; by default the model's own"
     )

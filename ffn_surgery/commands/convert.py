@@ -21,7 +21,7 @@ from ffn_surgery.evaluation.compare import values_of
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.exporting.row_records import RowRecords
 from ffn_surgery.exporting.save import save
-from ffn_surgery.exporting.targets import TARGETS
+from ffn_surgery.exporting.targets import TARGETS, as_written
 from ffn_surgery.models.load import Loader, weights_sha256
 from ffn_surgery.models.source import Source
 from ffn_surgery.models.streaming import streaming_if_needed
@@ -41,12 +41,13 @@ from ffn_surgery.runtime.distributed import ONE_PROCESS, World, launched_process
 from ffn_surgery.runtime.identity import identity
 from ffn_surgery.runtime.memory import available_memory
 from ffn_surgery.runtime.offload import Offload
-from ffn_surgery.runtime.precision import Dtypes
+from ffn_surgery.runtime.precision import Dtypes, round_to
 from ffn_surgery.runtime.progress import log
 from ffn_surgery.runtime.step_cache import StepCache
 from ffn_surgery.surgery.estimate import estimate, least_activations, least_disk
 from ffn_surgery.surgery.plan import least_tokens, require_sites
 from ffn_surgery.surgery.sensitivity import Calibration, within_memory
+from ffn_surgery.surgery.site import CUSTOM
 from ffn_surgery.surgery.verify import check_mlps
 from ffn_surgery.tasks.choose import choose_tasks
 from ffn_surgery.training.launch import joined
@@ -120,8 +121,10 @@ def _convert(options: ConvertOptions, device: torch.device, world: World) -> Rep
 
         measure = (lambda model: assess(model)[0]) if limits.need_probes(options) else on_data
         model, widths, blocks = operate(original, on, dtypes, options, measure)
-        final = plan.with_widths(widths)
+        final = as_written(plan.with_widths(widths), loader, plan.format)
         model = TARGETS[plan.format].model(model, final, loader.probe.inputs, dtypes)
+        if final.format != CUSTOM:
+            round_to(model, dtypes)
         after, apart = assess(model)
         old, new = (describe(task, each, samples, apart) for each in (original, model))
         stage = Stage(

@@ -27,13 +27,17 @@ _GENERATED_TOKENS = 32_768
 def run(options: EvaluateOptions) -> Evaluation:
     require_known(options)
     device = choose_device(options.device)
-    source = Source.locate(options.converted, options.revision, options.trust_remote_code)
-    if options.original and not source.is_converted:
+    source = Source.locate(options.converted, options.revision, options.trust_remote_code, True)
+    is_converted = source.base_of_adapter(options.base).is_converted
+    if options.original and not is_converted:
         raise SurgeryError(
             f"{source.name} is not a converted model.", "Leave out --original to measure it alone."
         )
-    converted = Converted.of(source) if source.is_converted else None
-    original_loader = converted and converted.find_original(options.original)
+    converted = Converted.of(source, options.base) if is_converted or source.is_adapter else None
+    original_loader = converted and converted.comparable_original(options.original)
+    if isinstance(original_loader, SurgeryError):
+        log(f"{original_loader.cause} It is measured alone.")
+        original_loader = None
     loader = converted.loader if converted else Loader(source)
     task = next(iter(tasks := choose_tasks(loader, options)))
     history = converted.row_records.history(converted.report) if converted else History()
@@ -44,7 +48,7 @@ def run(options: EvaluateOptions) -> Evaluation:
         "evaluate",
         tokens,
         history=history,
-        has_probes=bool(converted),
+        has_probes=bool(original_loader),
         workers=spare_workers(device),
     )
 
@@ -84,6 +88,8 @@ def run(options: EvaluateOptions) -> Evaluation:
         missed=missed(metrics, options),
         weights_sha256=sha256,
         overlap_checked=is_ours and (history.is_whole or not options.data),
+        without_original=bool(converted) and original is None,
+        is_tuned=report is not None and report.is_tuned(sha256),
         **stream.account(),
         **provenance(options),
     )

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedModel
 
 from ffn_surgery.config import ExportOptions
 from ffn_surgery.errors import SurgeryError
@@ -11,13 +12,16 @@ from ffn_surgery.exporting.converted import Converted
 from ffn_surgery.exporting.hub import Repository
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.exporting.row_records import RowRecords
+from ffn_surgery.exporting.runtimes import RUNTIMES, Runtime
 from ffn_surgery.exporting.save import save
-from ffn_surgery.models.load import weights_sha256
+from ffn_surgery.exporting.targets import TARGETS, as_written
+from ffn_surgery.models.load import Loader, weights_sha256
 from ffn_surgery.models.source import Source
 from ffn_surgery.report.schema import Evaluation, Report, Stage, provenance
 from ffn_surgery.report.verdict import verdict_on
 from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.runtime.progress import log
+from ffn_surgery.surgery.site import Plan
 from ffn_surgery.training.checkpoints import Checkpoint, Start
 from ffn_surgery.training.finish import GIVE_BASE, on_cpu
 
@@ -30,22 +34,23 @@ def run(options: ExportOptions) -> Report:
         report = converted.report.followed_by(checkpoint.state.stage)
         original = Path(start.original) if start.original else None
         loader = converted.find_original(start.original) if report.is_control else converted.loader
-    elif options.base:
-        raise SurgeryError(f"{options.converted} is not a checkpoint.", "Leave out --base.")
     else:
         converted = Converted.open(options.converted, options)
         report, original, loader = converted.report, converted.local_original(), converted.loader
-    output = Output.checked(options.out, converted.loader.source, loader.source)
+    output = Output.checked(options.out, *converted.sources, loader.source)
     dtype = getattr(torch, options.dtype) if options.dtype else None
     evaluation = _test(Path(options.evaluation), report) if options.evaluation else None
-    hub_name = None if converted.loader.source.folder else converted.loader.source.name
+    hub_name = None if converted.home.folder else converted.home.name
     repository = Repository.checked(options, report.origin.name, hub_name)
+    runtime = RUNTIMES.get(options.format or "")
+    plan = _written(report, loader, options, runtime)
 
     with output.claimed():
+        copies = 2 if runtime else 1
         output.require_space(
-            report.plan.parameters_after * (dtype or loader.weights.dtype).itemsize
+            copies * plan.parameters_after * (dtype or loader.weights.dtype).itemsize
         )
-        with on_cpu(loader, checkpoint, report.plan, output) as (model, offload):
+        with on_cpu(loader, checkpoint, plan, output) as (model, offload):
             sha256 = weights_sha256(model)
             if evaluation and evaluation.weights_sha256 != sha256:
                 raise SurgeryError(
@@ -64,8 +69,12 @@ def run(options: ExportOptions) -> Report:
             if repository and not options.allow_damaged:
                 _require_undamaged(report.followed_by(stage))
             dtypes = Dtypes(dtype, are_imposed=True) if dtype else loader.dtypes(model)
-            how = dtypes, output, options.max_shard_size, offload
-            report = save(model, loader, report.followed_by(stage), *how)
+            if plan != report.plan:
+                model, dtypes = _rewritten(model, plan, loader, dtypes)
+            report = report.model_copy(update={"plan": plan}).followed_by(stage)
+            report = save(model, loader, report, dtypes, output, options.max_shard_size, offload)
+            if runtime:
+                runtime.write(model, output.staging)
         # First, so that the same command can be run again if it fails.
         if repository:
             repository.upload(output.staging)
@@ -74,6 +83,30 @@ def run(options: ExportOptions) -> Report:
             RowRecords(output.work).copy_from(records, report)
         output.publish(original)
     return report
+
+
+def _written(
+    report: Report, loader: Loader, options: ExportOptions, runtime: Runtime | None
+) -> Plan:
+    if not (options.format or options.pad_to):
+        return report.plan
+    if report.is_control:
+        raise SurgeryError("A control has no SwiGLU blocks.", "Leave out --format and --pad-to.")
+    wanted, multiple = options.format or report.plan.format, 1
+    if runtime:
+        wanted, multiple = runtime.needs(report.plan, loader)
+    return as_written(report.plan, loader, wanted, options.pad_to or multiple)
+
+
+def _rewritten(
+    model: PreTrainedModel, plan: Plan, loader: Loader, dtypes: Dtypes
+) -> tuple[PreTrainedModel, Dtypes]:
+    """It computes the same, unless the user asks for it to be rounded."""
+    model = TARGETS[plan.format].model(model, plan, loader.probe.inputs, dtypes)
+    if dtypes.are_imposed or all(w.equal(w.to(dtypes.of(w)).float()) for w in model.parameters()):
+        return model, dtypes
+    log(f"The {plan.format} format has new weights, so it is float32. --dtype rounds them.")
+    return model, Dtypes(torch.float32)
 
 
 def _require_undamaged(report: Report) -> None:
@@ -96,8 +129,7 @@ def _test(path: Path, report: Report) -> Evaluation:
 
 
 def _base(start: Start, options: ExportOptions) -> Converted:
-    if options.base:
-        return Converted.open(options.base, options)
-    if start.revision is None and not Path(start.converted).is_dir():
+    if not options.base and start.revision is None and not Path(start.converted).is_dir():
         raise SurgeryError(f"This run began from {start.converted}, which is gone.", GIVE_BASE)
-    return Converted.of(Source.locate(start.converted, start.revision, options.trust_remote_code))
+    where = (options.base, options.revision) if options.base else (start.converted, start.revision)
+    return Converted.of(Source.locate(*where, options.trust_remote_code, may_be_adapter=True))

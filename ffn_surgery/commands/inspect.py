@@ -2,7 +2,7 @@
 
 from ffn_surgery.config import InspectOptions
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.exporting.targets import for_target
+from ffn_surgery.exporting.targets import TARGETS, for_target
 from ffn_surgery.models.load import Loader
 from ffn_surgery.models.source import Source
 from ffn_surgery.runtime.device import choose_device
@@ -10,8 +10,12 @@ from ffn_surgery.runtime.progress import log
 from ffn_surgery.surgery.estimate import estimate
 from ffn_surgery.surgery.plan import make_plan
 from ffn_surgery.surgery.site import CUSTOM, Inspection, Plan
+from ffn_surgery.surgery.width import rounded_up
 from ffn_surgery.tasks.choose import task_class
 from ffn_surgery.tasks.task import Subject
+
+# Of Q8_0, of AWQ's and GPTQ's usual groups, and of K-quants.
+_QUANTISED_BLOCKS = 32, 128, 256
 
 
 def run(options: InspectOptions) -> Inspection:
@@ -25,7 +29,20 @@ def run(options: InspectOptions) -> Inspection:
         # A config file may be meant for another machine.
         log(f"There is no device `{options.device}` here, so the estimate is for the CPU.")
         device = choose_device("cpu")
-    return Inspection(**dict(plan), estimate=estimate(plan, loader, options, device))
+    cost, widths = estimate(plan, loader, options, device), _quantisable_widths(plan, loader)
+    return Inspection(**dict(plan), estimate=cost, quantisable_widths=widths)
+
+
+def _quantisable_widths(plan: Plan, loader: Loader) -> dict[int, tuple[int, ...]]:
+    if not plan.sites or not TARGETS[plan.format].has_any_width:
+        return {}
+    site, spare = plan.sites[0], TARGETS[plan.format].spare_units(loader.config)
+    found: dict[int, tuple[int, ...]] = {}
+    for size in _QUANTISED_BLOCKS:
+        above = rounded_up(site.width + spare, size) - spare
+        nearest = tuple(width for width in (above - size, above) if 0 < width <= site.hidden)
+        found |= {size: nearest} if nearest and above != site.width else {}
+    return found
 
 
 def planned[Given: InspectOptions](loader: Loader, options: Given) -> tuple[Plan, Given]:

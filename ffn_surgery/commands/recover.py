@@ -5,7 +5,7 @@ import time
 
 from ffn_surgery.config import RecoverOptions
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.exporting.converted import Converted
+from ffn_surgery.exporting.converted import GIVE_ORIGINAL, Converted
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.report.limits import require_known
 from ffn_surgery.report.schema import Report
@@ -30,14 +30,16 @@ def run(options: RecoverOptions) -> Report:
             "--control needs labels: distilled from itself, the original would stay as it is.",
             "Give both runs a --label-weight, or compare with the original as it is.",
         )
+    converted = Converted.open(options.converted, options)
+    original = converted.comparable_original(options.original)
+    if isinstance(original, SurgeryError):
+        options, original = _on_labels(options, converted, original), converted.loader
     if options.breadth and options.label_weight:
         raise SurgeryError(
             "What probes beyond the data has no labels to train on.",
             "Leave out --breadth or --label-weight.",
         )
-    converted = Converted.open(options.converted, options)
-    original = converted.find_original(options.original)
-    output = Output.checked(options.out, converted.loader.source, original.source)
+    output = Output.checked(options.out, *converted.sources, original.source)
     tasks = choose_tasks(converted.loader, options)
 
     with (
@@ -59,6 +61,19 @@ def run(options: RecoverOptions) -> Report:
             log("No step beat the starting model, so it is kept. " + _what_to_try(options))
 
         return cluster.world.on_main(lambda: finish(recovery, state, samples, apart))
+
+
+def _on_labels(options: RecoverOptions, converted: Converted, why: SurgeryError) -> RecoverOptions:
+    """With no original to learn from, the model's own start is its teacher."""
+    if options.control:
+        raise SurgeryError(why.cause, "A control is the original. Leave out --control.")
+    if not options.label_weight:
+        # For a model that nothing else has trained, labels are not what the user came for.
+        if "label_weight" in options.model_fields_set or not converted.is_tuned():
+            raise SurgeryError(why.cause, f"{GIVE_ORIGINAL} Or train on labels: --label-weight 1.")
+        options = options.model_copy(update={"label_weight": 1.0})
+    log(f"{why.cause} It is trained on the data's labels.")
+    return options
 
 
 def _what_to_try(options: RecoverOptions) -> str:

@@ -1,59 +1,73 @@
-"""Open a converted model: read its record, and find the original that the record names."""
+"""Open a converted model, and find the original that its record names."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import torch
+
 from ffn_surgery import modeling_swiglu
 from ffn_surgery.config import Options
 from ffn_surgery.errors import SurgeryError, explained, require_format
+from ffn_surgery.exporting import record
 from ffn_surgery.exporting.output import remembered_original, work_beside
 from ffn_surgery.exporting.row_records import RowRecords
-from ffn_surgery.models.load import Loader
+from ffn_surgery.models.adapter import merged
+from ffn_surgery.models.linears import word_table
+from ffn_surgery.models.load import Loader, weights_sha256
 from ffn_surgery.models.source import Source
-from ffn_surgery.report.schema import FORMAT_VERSION, REPORT_NAME, Report
+from ffn_surgery.report.schema import Report
+from ffn_surgery.surgery.verify import probe_outputs
+from ffn_surgery.tasks.choose import task_class
+from ffn_surgery.tasks.task import Subject
 
-_GIVE_ORIGINAL = "Give --original the hub name or folder of the model that was converted."
+GIVE_ORIGINAL = "Give --original the hub name or folder of the model that was converted."
 
 
 @dataclass(frozen=True)
 class Converted:
+    """`given` is what the user named: the model, or an adapter. `home` is the model, or that
+    adapter's base.
+    """
+
+    given: Source
+    home: Source
     loader: Loader
     report: Report
 
     @classmethod
     def open(cls, name: str, options: Options) -> Self:
-        return cls.of(Source.locate(name, options.revision, options.trust_remote_code))
+        source = Source.locate(name, options.revision, options.trust_remote_code, True)
+        return cls.of(source, getattr(options, "base", None))
 
     @classmethod
-    def of(cls, source: Source) -> Self:
-        name = source.name
-        if not source.is_converted:
+    def of(cls, given: Source, base: str | None = None) -> Self:
+        home = given.base_of_adapter(base)
+        if not home.is_converted:
             raise SurgeryError(
-                f"{name} is not a converted model.",
+                f"{home.name} is not a converted model.",
                 "Run `python -m ffn_surgery convert MODEL OUT` first, and give its OUT.",
             )
-        if (stored := source.read_json(REPORT_NAME)) is None:
-            raise SurgeryError(
-                f"{name} has no {REPORT_NAME}, which records where it came from.",
-                "Copy that file from the folder that `convert` wrote.",
-            )
-        with explained(f"The record of {name} is damaged", "Copy the folder again."):
-            require_format(stored["format_version"], FORMAT_VERSION, name)
-            require_format(
-                source.config["swiglu"]["format_version"], modeling_swiglu.FORMAT_VERSION, name
-            )
-            return cls(Loader(source), Report.model_validate(stored))
+        with explained(f"The record of {home.name} is damaged", "Copy the folder again."):
+            version = home.config["swiglu"]["format_version"]
+            require_format(version, modeling_swiglu.FORMAT_VERSION, home.name)
+            report = record.read(home)
+        loader = merged(given, Loader(home)) if given.is_adapter else Loader(home)
+        return cls(given, home, loader, record.brought_up_to_date(report, loader))
+
+    @property
+    def sources(self) -> tuple[Source, Source]:
+        return self.given, self.home
 
     @property
     def row_records(self) -> RowRecords:
-        return RowRecords(work_beside(self.loader.source))
+        return RowRecords(work_beside(self.home))
 
     def local_original(self) -> Path | None:
-        return None if self.report.origin.name else remembered_original(self.loader.source)
+        return None if self.report.origin.name else remembered_original(self.home)
 
     def find_original(self, override: str | None) -> Loader:
-        origin, trust = self.report.origin, self.loader.source.trust_remote_code
+        origin = self.report.origin
         if origin.name and override in (None, origin.name):
             name, revision = origin.name, origin.revision
         elif override:
@@ -62,15 +76,58 @@ class Converted:
             name, revision = str(path), None
         else:
             raise SurgeryError(
-                f"The original of {self.loader.source.name} was a local folder, now not found.",
-                _GIVE_ORIGINAL,
+                f"The original of {self.given.name} was a local folder, now not found.",
+                GIVE_ORIGINAL,
             )
-        return Loader(Source.locate(name, revision, trust))
+        return Loader(Source.locate(name, revision, self.given.trust_remote_code))
+
+    def comparable_original(self, override: str | None) -> Loader | SurgeryError:
+        """Or why there is none. One that the user names must be the right one."""
+        try:
+            original = self.find_original(override)
+        except SurgeryError as error:
+            if override:
+                raise
+            return error
+        if not (difference := _difference(self.loader, original)):
+            return original
+        if override:
+            self.require_original(original, _sha256(original))
+        return SurgeryError(
+            f"{self.given.name} has {difference} than its original, so they cannot be compared.",
+            "Measure it on labelled data.",
+        )
 
     def require_original(self, loader: Loader, sha256: str) -> None:
-        if sha256 != self.report.origin.weights_sha256:
+        if self.report.origin.weights_sha256 not in (sha256, record.UNKNOWN):
             raise SurgeryError(
                 f"The weights of {loader.source.name} are not those that "
-                f"{self.loader.source.name} was converted from.",
-                _GIVE_ORIGINAL,
+                f"{self.given.name} was converted from.",
+                GIVE_ORIGINAL,
             )
+
+    def is_tuned(self) -> bool:
+        """It reads the weights."""
+        return self.report.is_tuned(_sha256(self.loader))
+
+
+def _sha256(loader: Loader) -> str:
+    return weights_sha256(loader.model(torch.device("cpu")))
+
+
+def _difference(one: Loader, other: Loader) -> str | None:
+    def words(loader: Loader) -> int | None:
+        return None if (table := word_table(loader.skeleton)) is None else len(table)
+
+    def head(loader: Loader) -> object:
+        labels = {number: str(name) for number, name in (loader.config.id2label or {}).items()}
+        has_labels = (
+            "logits" in loader.probe.outputs
+            and loader.config.num_labels
+            == (probe_outputs(loader.skeleton, loader.probe.inputs)[0].shape[-1])
+        )
+        return task_class(Subject.of(loader)), has_labels and labels
+
+    if head(one) != head(other):
+        return "another head"
+    return "another vocabulary" if words(one) != words(other) else None

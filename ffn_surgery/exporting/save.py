@@ -3,17 +3,18 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.dynamic_module_utils import custom_object_save
 
 from ffn_surgery import modeling_swiglu
 from ffn_surgery.config import SHARD_SIZE
 from ffn_surgery.errors import SurgeryError, writing
 from ffn_surgery.exporting.output import Output
+from ffn_surgery.exporting.record import for_the_config
 from ffn_surgery.exporting.targets import TARGETS
 from ffn_surgery.exporting.verify import Saved, require_no_overflow, verify_saved, verify_spare
 from ffn_surgery.models.classes import is_stock
@@ -77,6 +78,10 @@ def save(
 
 
 def _write_reports(report: Report, folder: Path) -> None:
+    if not report.is_control:
+        config = json.loads((folder / "config.json").read_bytes())
+        config["swiglu"]["record"] = for_the_config(report)
+        _write_config(config, folder)
     report.write(folder / REPORT_NAME)
     (folder / CARD_NAME).write_text(card(report), encoding="utf-8")
     (folder / PAGE_NAME).write_text(page(report), encoding="utf-8")
@@ -114,16 +119,9 @@ def _write(
     if settings:
         model.generation_config = settings
         settings.to_json_file(folder / "generation_config.json", use_diff=True)
-    loader.preprocessors.save(folder)
-    if loader.sentence_modules:
-        loader.sentence_modules.save(folder)
-    for path in loader.source.licence_files:
-        shutil.copyfile(path, folder / path.name)
-
+    loader.copy_all_but_weights(folder)
     if custom:
-        for class_ in {loader.classes.config, *loader.classes.heads.values()}:
-            if not is_stock(class_):
-                custom_object_save(class_, folder)
+        loader.copy_own_code(folder)
     # transformers takes the first weight's, and loads them all in it unless it is told otherwise.
     declared = loader.config.dtype
     is_mixed = dtypes.others and declared in (dtypes.usual, *dtypes.others.values())
@@ -136,4 +134,8 @@ def _write(
     if plan:
         config["swiglu"] = {"format_version": modeling_swiglu.FORMAT_VERSION} | blocks
         TARGETS[plan.format].finish(config, plan, loader.classes, folder)
+    _write_config(config, folder)
+
+
+def _write_config(config: dict[str, Any], folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -85,9 +85,11 @@ class Classes:
     def converted(self) -> tuple[Any, Any]:
         """The config and model classes of `declarations`, made without running a folder's code."""
         config = type(self.config.__name__, (SwiGLUConfig, self.config), {})
-        return config, type(
-            self.model.__name__, (SwiGLUModel, self.model), {"config_class": config}
-        )
+        return config, self.grafted(self.model, config)
+
+    @staticmethod
+    def grafted(head: Any, config: Any) -> Any:
+        return type(head.__name__, (SwiGLUModel, head), {"config_class": config})
 
     def auto_map(self) -> dict[str, str]:
         named = {"AutoConfig": self.config, **self.heads}

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,11 +15,12 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from ffn_surgery.errors import SurgeryError, explained
 from ffn_surgery.models.agreement import MISFIT, absent_weights
-from ffn_surgery.models.classes import Classes
+from ffn_surgery.models.classes import Classes, is_stock
 from ffn_surgery.models.mapped import Fill, left_on_disk, load_through
 from ffn_surgery.models.names import stored_keys
 from ffn_surgery.models.preprocessors import Preprocessors
@@ -84,7 +86,15 @@ class Loader:
 
         Unlike the meta device, it also runs code whose control flow depends on values.
         """
-        model_class, config = self._builders[1], copy.deepcopy(self.config)
+        return self._skeleton(self._builders[1])
+
+    @property
+    def ungrafted_skeleton(self) -> PreTrainedModel:
+        """With the MLPs that a converted model had."""
+        return self._skeleton(self.classes.model)
+
+    def _skeleton(self, model_class: Any) -> PreTrainedModel:
+        config = copy.deepcopy(self.config)
         # The grouped kernels for experts need real strides.
         config._experts_implementation = "eager"
         with explained(f"Cannot build {self.source.name}", MISFIT):
@@ -116,6 +126,28 @@ class Loader:
         }
         self.spare_weights.update({unused[key]: t for key, t in self.weights.read(spare).items()})
         return placed(model.requires_grad_(False).eval(), device)
+
+    def with_head(self, head: Any, config: Any) -> tuple[PreTrainedModel, set[str]]:
+        """As another of its classes, and the names of the weights that it has none for."""
+        model_class = self.classes.grafted(head, type(config)) if self.source.is_grafted else head
+        with self._loading():
+            model, info = self._from_pretrained(model_class)(
+                config=config, output_loading_info=True
+            )
+        return model, {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+
+    def copy_all_but_weights(self, folder: Path) -> None:
+        """Nor the config. They are what a model that is saved there needs beside it."""
+        self.preprocessors.save(folder)
+        if self.sentence_modules:
+            self.sentence_modules.save(folder)
+        for path in self.source.licence_files:
+            shutil.copyfile(path, folder / path.name)
+
+    def copy_own_code(self, folder: Path) -> None:
+        for class_ in {self.classes.config, *self.classes.heads.values()}:
+            if not is_stock(class_):
+                custom_object_save(class_, folder)
 
     @contextmanager
     def in_parts(self, folder: Path) -> Iterator[tuple[PreTrainedModel, Fill]]:
@@ -153,8 +185,8 @@ class Loader:
     def _loading(self) -> AbstractContextManager[None]:
         return explained(f"Cannot load the weights of {self.source.name}", MISFIT)
 
-    def _from_pretrained(self) -> Callable[..., Any]:
-        source, weights, model_class = self.source, self.weights, self._builders[1]
+    def _from_pretrained(self, model_class: Any = None) -> Callable[..., Any]:
+        source, weights, model_class = self.source, self.weights, model_class or self._builders[1]
         # Refuse unsafe, quantised and damaged weights, and fetch now what saving will need.
         _ = weights.dtype, source.licence_files, source.card, self.preprocessors.to_save
         # Tensors of the wrong shape are refused afterwards, by name.

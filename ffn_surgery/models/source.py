@@ -20,6 +20,7 @@ _LICENCE_FILES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"
 _INHERITED = "license", "license_name", "license_link", "language", "pipeline_tag"
 # Without any other file that it needs, a command fails.
 _MISSED_QUIETLY = "modules.json", "README.md"
+ADAPTER_CONFIG = "adapter_config.json"
 UNQUANTISED = "Convert the full-precision checkpoint that it was made from, then quantise that."
 
 
@@ -36,32 +37,32 @@ class Source:
         hub_settings.HF_HUB_ETAG_TIMEOUT = min(hub_settings.HF_HUB_ETAG_TIMEOUT, 10**6)
 
     @classmethod
-    def locate(cls, name: str, revision: str | None, trust_remote_code: bool) -> Self:
+    def locate(
+        cls, name: str, revision: str | None, trust_remote_code: bool, may_be_adapter: bool = False
+    ) -> Self:
         path = Path(name)
         if path.is_file():
             raise SurgeryError(f"{name} is a file.", "Give the folder that holds config.json.")
         if not path.exists() and (name.startswith((".", "/")) or name.count("/") > 1):
             raise SurgeryError(f"There is no model at {name}.", "Check the path.")
-        source = cls(name, revision, trust_remote_code)
         cure = "Check the name, --revision and your connection; if private, run `hf auth login`."
         with explained(f"Cannot find the model {name}, as a folder or on the hub", cure):
             config = cached_file(
                 name, "config.json", revision=revision, _raise_exceptions_for_missing_entries=False
             )
+        with suppress(SurgeryError):
+            config = config or cls(name, revision, trust_remote_code).file(ADAPTER_CONFIG)
         if config is None:
-            adapter = None
-            with suppress(SurgeryError):
-                adapter = source.file("adapter_config.json")
-            if adapter:
-                raise _adapter_error(name)
             raise SurgeryError(
                 f"Cannot find the model {name}: there is no config.json in a folder or hub "
                 "repository of that name.",
                 f"Give a folder written by `save_pretrained`, or a hub name. {cure}",
             )
         source = cls(name, None if path.exists() else Path(config).parent.name, trust_remote_code)
-        if source.file("adapter_config.json"):
-            raise _adapter_error(name)
+        if source.is_adapter:
+            if not may_be_adapter:
+                raise _adapter_error(name)
+            return source
         if "configuration_files" in source.config:
             # transformers would read another config, which may name other weights, even pickles.
             raise SurgeryError(
@@ -79,6 +80,29 @@ class Source:
     @property
     def hub_arguments(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    @property
+    def is_adapter(self) -> bool:
+        return bool(self.file(ADAPTER_CONFIG))
+
+    def base_of_adapter(self, override: str | None) -> "Source":
+        """A whole model is its own."""
+        if not self.is_adapter:
+            if override:
+                raise SurgeryError(
+                    f"{self.name} is neither an adapter nor a checkpoint.", "Leave out --base."
+                )
+            return self
+        fields = self.read_json(ADAPTER_CONFIG)
+        name = override or str(fields.get("base_model_name_or_path") or "")
+        try:
+            revision = None if override else fields.get("revision")
+            return self.locate(name, revision, self.trust_remote_code)
+        except SurgeryError as error:
+            raise SurgeryError(
+                f"{self.name} is an adapter, and its base will not open. {error.cause}",
+                "Give --base the model that it was trained on.",
+            ) from None
 
     @property
     def is_converted(self) -> bool:

@@ -15,7 +15,7 @@ from ffn_surgery.evaluation.assess import SOURCE
 from ffn_surgery.recipe import RECIPE
 from ffn_surgery.report.repeat import flags_of
 from ffn_surgery.report.schema import Evaluation, Report, Stage
-from ffn_surgery.report.verdict import SCALES, Figure, Grade, Verdict, judged, verdict_on
+from ffn_surgery.report.verdict import SCALES, Figure, Grade, Verdict, verdict_of_test, verdict_on
 from ffn_surgery.surgery.site import Inspection
 from ffn_surgery.tasks.causal_lm import CausalLM
 
@@ -59,7 +59,7 @@ def closing_lines(result: Inspection | Report | Evaluation, options: Options) ->
     if isinstance(result, Inspection):
         return _after_inspect(result, options)
     report = result if isinstance(result, Report) else None
-    verdict = verdict_on(result) if isinstance(result, Report) else judged(result.metrics, True)
+    verdict = verdict_on(result) if isinstance(result, Report) else verdict_of_test(result)
     if isinstance(options, RunOptions):
         options = options.stopped_at(
             result.stages[-1].command if isinstance(result, Report) else "evaluate"
@@ -72,6 +72,13 @@ def closing_lines(result: Inspection | Report | Evaluation, options: Options) ->
             *verdict.lines(),
             *(line for step in adviser.steps(verdict, result.missed) for line in step.lines()),
         ]
+    if isinstance(result, Evaluation) and result.is_tuned:
+        return ["This model was trained further, so judge it by its figures on its own task."]
+    if isinstance(result, Evaluation) and result.without_original:
+        given = adviser.given | _given(options, {*_OF_ONE_SOURCE}) | {"original": "ORIGINAL"}
+        return Step("To see what it has lost", "evaluate", (model,), given).lines()
+    if report and report.is_tuned(report.stages[-1].weights_sha256 or "") and not report.is_control:
+        return adviser.test("This model was trained further. To measure it on its task").lines()
     if not report:
         reason = "This is no converted model, so it has lost nothing. To see what would change"
         return Step(reason, "inspect", (model,), adviser.given).lines()
@@ -119,7 +126,7 @@ class _Adviser:
             self.given = {k: v for k, v in self.given.items() if k not in _OF_ONE_SOURCE}
             self.given |= {} if writes_text else {"data": "TRAIN"}
         if not hasattr(options, "out"):
-            self.given |= {"revision": options.revision}
+            self.given |= {"revision": options.revision, "base": options.base}
 
     def steps(self, verdict: Verdict, missed: tuple[str, ...]) -> list[Step]:
         worst, is_good = verdict.elsewhere, verdict.figure.grade == Grade.ALMOST_NOTHING

@@ -25,6 +25,10 @@ def of_evaluation(result: Evaluation) -> Iterator[str]:
         yield f"{share} of this data is training data of the model, which flatters these figures."
     elif "original_parameters" in result.metrics and not result.overlap_checked:
         yield "It is not known whether this data shares rows with what the model learnt from."
+    if result.without_original:
+        yield "The model is measured alone, without its original."
+    elif result.is_tuned:
+        yield "The model was trained further, and its distance from the original includes that."
     yield from of_labels(result.metrics)
 
 
@@ -36,6 +40,8 @@ def of_held_out(stage: Stage, report: Report) -> Iterator[str]:
         each.held_out_tokens < stage.held_out_tokens for each in same_data
     ):
         yield "An earlier step was fitted on these held-out rows, or on some, which flatters them."
+    if stage.without_original:
+        yield "It was trained on labels. In these figures, the original is the model before that."
     yield from of_labels(stage.after)
 
 

@@ -147,7 +147,7 @@ def _replaced(report: Report) -> Iterator[Part]:
 
 
 def _blocks(report: Report) -> Iterator[Part]:
-    if report.stages[0] not in report.lineage:
+    if report.stages[0] not in report.lineage or not report.stages[0].blocks:
         return
     yield Heading("Each block's error and gating")
     yield (

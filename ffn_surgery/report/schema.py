@@ -91,6 +91,8 @@ class Provenance(Record):
 
     `fitted_share` is how much of what it measured on is known to have been fitted on. `breadth`
     is the share of its tokens that probed what the data lacks. One source alone has no `sources`.
+
+    A converted model `without_original` was measured alone, or in a recovery against its start.
     """
 
     options: dict[str, Any] = Field(default_factory=dict)
@@ -107,11 +109,13 @@ class Provenance(Record):
     fitted_share: float = 0.0
     differences: tuple[Difference, ...] = ()
     missed: tuple[str, ...] = ()
+    without_original: bool = False
 
 
 class Evaluation(Provenance, _File):
     """`weights_sha256` is of the model that was measured. `overlap_checked` says that the data was
-    compared with every row that it was fitted on.
+    compared with every row that it was fitted on. It `is_tuned` if it was trained to be unlike its
+    original.
     """
 
     format_version: int = FORMAT_VERSION
@@ -122,6 +126,7 @@ class Evaluation(Provenance, _File):
     intervals: dict[str, tuple[float, float]]
     weights_sha256: str | None = None
     overlap_checked: bool = False
+    is_tuned: bool = False
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -190,6 +195,12 @@ class Report(_File):
     def is_of_other_weights(self, weights_sha256: str) -> bool:
         """Releases before 0.7.0 did not record theirs."""
         return self.stages[-1].weights_sha256 not in (None, weights_sha256)
+
+    def is_tuned(self, weights_sha256: str) -> bool:
+        """Whether these weights were last trained by something else, or on labels alone."""
+        fit = self.last_fit
+        is_ours = fit in self.lineage and not self.is_of_other_weights(weights_sha256)
+        return fit.without_original or not is_ours
 
     def checked(self, evaluation: Evaluation) -> Evaluation:
         """Where rows could not be compared, the training data is still known by its fingerprint."""

@@ -58,6 +58,12 @@ def _of_plan(plan: Inspection) -> Iterator[str | Table]:
             f"memory, {cost.disk / 1e9:.1f} GB of disk and {math.ceil(cost.seconds / 60):,} min"
             + (", with the weights on disk." if cost.weights_on_disk else ".")
         )
+        if widths := plan.quantisable_widths:
+            each = (f"by {size}, {' or '.join(map(str, near))}" for size, near in widths.items())
+            yield (
+                f"Quantisers need a width that divides evenly. The nearest --width is: "
+                f"{'; '.join(each)}. Or pad it later, with `export --pad-to`."
+            )
         if cost.device_memory:
             yield f"It is fastest with {cost.device_memory / 1e9:.1f} GB free on the device."
 

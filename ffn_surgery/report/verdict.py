@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ffn_surgery.evaluation.assess import ON, SOURCE, WORST
 from ffn_surgery.report.metrics import METRICS
-from ffn_surgery.report.schema import Metrics, Report
+from ffn_surgery.report.schema import Evaluation, Metrics, Report
 
 
 class Grade(IntEnum):
@@ -114,12 +114,17 @@ def judged(metrics: Metrics, is_of_a_test: bool = False) -> Verdict | None:
     return Verdict(figure, Figure(name, metrics[name]), elsewhere, is_of_a_test)
 
 
+def verdict_of_test(test: Evaluation) -> Verdict | None:
+    """A tuned model's distance from its original is no loss."""
+    return None if test.is_tuned else judged(test.metrics, is_of_a_test=True)
+
+
 def verdict_on(report: Report) -> Verdict | None:
     """The worse of the test's and the held-out data's. None if these weights were not measured."""
     test, fit = report.evaluation, report.last_fit
     found = (
-        judged(test.metrics, is_of_a_test=True) if test else None,
-        judged(fit.after) if fit in report.lineage else None,
+        verdict_of_test(test) if test else None,
+        judged(fit.after) if fit in report.lineage and not fit.without_original else None,
     )
     if report.is_control:
         return None

@@ -25,7 +25,7 @@ _INCIDENTAL = {
 # These change the report alone.
 SHOWN = {"sample", "base_model"}
 # Work in progress has read its models and data, and knows them by content and its steps by size.
-_KNOWN_OTHERWISE = {"model", "revision", "original", "data", "accumulation"}
+_KNOWN_OTHERWISE = {"model", "revision", "original", "base", "data", "accumulation"}
 _SAME_OR_AFRESH = "Give what it began with to resume, or another OUT to start afresh."
 
 

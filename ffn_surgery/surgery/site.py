@@ -106,4 +106,9 @@ class Estimate(Record):
 
 
 class Inspection(Plan):
+    """For each size of a quantiser's blocks that the stored width misses, `quantisable_widths` has
+    the nearest values of --width that need no padding.
+    """
+
     estimate: Estimate
+    quantisable_widths: dict[int, tuple[int, ...]]

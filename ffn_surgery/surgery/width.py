@@ -34,3 +34,13 @@ def chosen_width(exact: float) -> int:
 def _roundest(exact: float, ratio: Callable[[int], float]) -> int:
     rounded = (round(exact / multiple) * multiple for multiple in MULTIPLES)
     return next((w for w in rounded if abs(ratio(w) - 1) <= TOLERANCE), max(1, round(exact)))
+
+
+def rounded_up(width: int, multiple: int) -> int:
+    return -(-width // multiple) * multiple
+
+
+def roundest_from(least: int) -> int:
+    """For a width that may be padded, but not cut."""
+    widths = (rounded_up(least, multiple) for multiple in MULTIPLES)
+    return next((width for width in widths if width <= least * (1 + TOLERANCE)), least)

@@ -54,7 +54,7 @@ def finish(
     report, output, loader = recovery.converted.report, recovery.output, recovery.student
     original = recovery.original
 
-    if not report.origin.card:
+    if not report.origin.card and recovery.has_original:
         # Earlier releases did not record it.
         origin = report.origin.model_copy(update=original.for_the_card)
         report = report.model_copy(update={"origin": origin})
@@ -72,6 +72,6 @@ def finish(
         )
         report = report.followed_by(state.but({"after": state.best} | shown).stage)
         report = save(model, loader, report, dtypes, output, offload=offload)
-    output.publish(original.source.folder)
+    output.publish(recovery.original_folder)
     recovery.checkpoints.discard_all()
     return report

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ffn_surgery.config import RecoverOptions
@@ -59,6 +60,15 @@ class Recovery:
     @property
     def student(self) -> Loader:
         return self.original if self.options.control else self.converted.loader
+
+    @property
+    def has_original(self) -> bool:
+        """Otherwise `original` is the converted model, as it starts."""
+        return self.original is not self.converted.loader
+
+    @property
+    def original_folder(self) -> Path | None:
+        return self.original.source.folder if self.has_original else self.converted.local_original()
 
     def run(self) -> tuple[State, Sequence[Sample], Sequence[Apart]]:
         """The last state, and the inputs that the report shows."""
@@ -160,7 +170,8 @@ class Recovery:
     def _load(self, stream: Stream, then: State | None) -> tuple[Trainer, Round]:
         cluster, work = self.cluster, self.output.work
         teacher = Replica.load(self.original, cluster, work)
-        self.converted.require_original(self.original, teacher.sha256)
+        if self.has_original:
+            self.converted.require_original(self.original, teacher.sha256)
         plain = bool(then and then.is_of_first_recipe)
         student = Replica.load(
             self.student, cluster, work, partial(trained_weights, words=not plain)
@@ -212,7 +223,7 @@ class Recovery:
         return self.converted.row_records.history(report)
 
     def _start(self, trainer: Trainer) -> Start:
-        converted, original = self.converted.loader.source, self.original.source.folder
+        converted, original = self.converted.given, self.original_folder
         return Start(
             converted=str(converted.folder or converted.name),
             revision=converted.revision,
@@ -228,6 +239,7 @@ class Recovery:
             command="recover",
             run_id=(run_id := new_run_id()),
             weights_changed=changed and not self.options.control,
+            without_original=not self.has_original,
             seconds=0,
             held_out_tokens=count_tokens(first.held_out),
             recipe=asdict(RECIPE) | {"training_windows": self._short_windows},

@@ -8,69 +8,110 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ffn_surgery.errors import SurgeryError
-from ffn_surgery.exporting.targets.custom import Target, Unfit
+from ffn_surgery.exporting.targets.custom import Target, Unfit, load_padded
 from ffn_surgery.models.classes import Classes, is_stock
 from ffn_surgery.models.load import Loader
 from ffn_surgery.models.streaming import placed
-from ffn_surgery.runtime.precision import Dtypes, round_to
+from ffn_surgery.runtime.precision import Dtypes
 from ffn_surgery.surgery.plan import LEFT_OUT
 from ffn_surgery.surgery.site import Plan, Site
 from ffn_surgery.surgery.verify import outputs_agree, probe_outputs
-from ffn_surgery.surgery.width import TOLERANCE
+from ffn_surgery.surgery.width import TOLERANCE, rounded_up
 
 NO_CLASS = "stock transformers has no such class for it"
 
 
+# What a config says of its own class and folder.
+_STALE = (
+    "model_type",
+    "architectures",
+    "auto_map",
+    "_name_or_path",
+    "swiglu",
+    "transformers_weights",
+)
+
+type State = dict[str, Tensor]
+
+
 @dataclass(frozen=True)
 class Native(Target):
-    """`settings` changes the config, given a site, or raises Unfit. `classes` renames the model's
-    class, `names` are those of gate, up and down, and `weights` makes any other change to them.
+    """`settings` changes the config, given the gate, or raises Unfit. `classes` renames the model's
+    class, and `names` are those of gate, up and down.
     """
 
     model_types: tuple[str, ...]
-    settings: Callable[[Any, Site], dict[str, Any]]
+    settings: Callable[[Any, str], dict[str, Any]] = lambda config, gate: {}
+    width_setting: str = "intermediate_size"
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     classes: tuple[str, str] = ("", "")
-    width: Callable[[Site], int] = lambda site: site.width
     gates: tuple[str, ...] = ("swiglu",)
-    weights: Callable[[dict[str, Tensor], str, Any], dict[str, Tensor]] = lambda state, *_: state
-    automatic: bool = True
+    # These become another family of model, so `--format auto` leaves them as they are.
+    folded_types: tuple[str, ...] = ()
     has_code = False
 
-    def suits(self, model_type: str) -> bool:
-        return model_type in self.model_types
+    def class_name(self, name: str, config: Any) -> str:
+        return name.replace(*self.classes)
+
+    def fields(self, config: Any, gate: str) -> dict[str, Any]:
+        """The new config's, but for the width."""
+        return config.to_dict() | self.settings(config, gate)
+
+    def width_fields(self, config: Any, width: int) -> dict[str, Any]:
+        return {self.width_setting: width}
+
+    def fitted_width(self, site: Site) -> int:
+        return site.width
+
+    def stored_width(self, config: Any, width: int, multiple: int) -> int:
+        return rounded_up(width, multiple)
+
+    def weights(self, state: State, prefix: str, config: Any, native: PreTrainedModel) -> State:
+        """`state` has the original's names, but for gate, up and down. It may be used up."""
+        return state
+
+    def suits(self, model_type: str, may_fold: bool) -> bool:
+        return model_type in self.model_types or (may_fold and model_type in self.folded_types)
 
     def plan(self, plan: Plan, loader: Loader) -> Plan:
-        sites, wanted = tuple(s.with_width(self.width(s)) for s in plan.sites), plan.sites[0]
-        if not is_stock(loader.classes.model) or self._class(loader.skeleton) is None:
+        wanted = plan.sites[0]
+        plan = plan.with_widths([self.fitted_width(site) for site in plan.sites])
+        count, width = self.written(plan, loader).parameters_after, plan.sites[0].width
+        if width != wanted.width and abs(width / wanted.exact_width - 1) > TOLERANCE:
+            raise Unfit("the width that the format fixes is not the one planned")
+        return plan.model_copy(update={"parameters_after": count})
+
+    def written(self, plan: Plan, loader: Loader, multiple: int = 1) -> Plan:
+        """One width serves all the blocks, so narrower ones are padded."""
+        if not is_stock(loader.classes.model):
             raise Unfit(NO_CLASS)
         if any(item.reason == LEFT_OUT for item in plan.skipped):
             raise Unfit("only some of its MLPs are converted")
-        if wanted.gate not in self.gates:
-            raise Unfit(f"that class has no {wanted.gate} gate")
-        if (width := sites[0].width) != wanted.width and (
-            abs(width / wanted.exact_width - 1) > TOLERANCE
-        ):
-            raise Unfit("the width that the format fixes is not the one planned")
-        count = self._empty(loader.skeleton, sites[0]).num_parameters()
-        return plan.model_copy(update={"sites": sites, "parameters_after": count})
+        if (gate := plan.sites[0].gate) not in self.gates:
+            raise Unfit(f"that class has no {gate} gate")
+        width = self.stored_width(loader.config, max(site.width for site in plan.sites), multiple)
+        plan = plan.with_widths([width] * len(plan.sites))
+        empty = self._empty(loader.skeleton, plan.sites[0])
+        return plan.model_copy(update={"parameters_after": empty.num_parameters()})
 
     def finish(self, config: dict[str, Any], plan: Plan, classes: Classes, folder: Path) -> None:
         config.pop("auto_map", None)
         config["swiglu"]["native"] = plan.format
 
-    def _class(self, model: nn.Module) -> Any:
-        return getattr(transformers, type(model).__name__.replace(*self.classes), None)
-
     def _empty(self, model: PreTrainedModel, site: Site) -> PreTrainedModel:
-        class_ = self._class(model)
-        fields = model.config.to_dict() | self.settings(model.config, site)
-        for stale in ("model_type", "architectures", "auto_map", "_name_or_path"):
-            fields.pop(stale, None)
+        name, config = type(model).__name__, model.config
+        if is_native(config):
+            fields = config.to_dict()
+        else:
+            name, fields = self.class_name(name, config), self.fields(config, site.gate)
+        if (class_ := getattr(transformers, name, None)) is None:
+            raise Unfit(NO_CLASS)
+        fields = {k: v for k, v in fields.items() if k not in _STALE}
+        fields |= self.width_fields(config, site.width)
         with init_empty_weights(include_buffers=False):
             empty = class_._from_config(class_.config_class(**fields), dtype=torch.float32)
         empty.tie_weights()
@@ -81,27 +122,11 @@ class Native(Target):
         self, model: PreTrainedModel, plan: Plan, inputs: dict[str, Any], dtypes: Dtypes
     ) -> PreTrainedModel:
         """As a stock class, checked to compute the same."""
-
-        def fused(gate: Tensor, up: Tensor) -> Tensor:
-            dtypes.assign(both := nn.Parameter(torch.cat([gate, up]), False), dtypes.of(gate))
-            return both
-
-        native = self._empty(model, plan.sites[0])
-        native_keys = native.state_dict().keys()
-        state = dict(model.state_dict(keep_vars=True))
-        prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
-        for site in plan.sites:
-            parent = prefix + site.first.rpartition(".")[0]
-            old_names = f"{site.first}.gate_proj", f"{site.first}.up_proj", site.second
-            for kind in ("weight", "bias"):
-                moved = [state.pop(f"{prefix}{old}.{kind}", None) for old in old_names]
-                names: tuple[str, ...] = self.names
-                # Older releases keep DINOv2's gate and up in one matrix.
-                if f"{parent}.weights_in.{kind}" in native_keys:
-                    names, moved = ("weights_in", "weights_out"), [fused(*moved[:2]), moved[2]]
-                for name, tensor in zip(names, moved, strict=True):
-                    state |= {} if tensor is None else {f"{parent}.{name}.{kind}": tensor}
-        native.load_state_dict(self.weights(state, prefix, model.config), assign=True)
+        native, state = self._empty(model, plan.sites[0]), dict(model.state_dict(keep_vars=True))
+        if not is_native(model.config):
+            prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+            state = self.weights(self._renamed(state, prefix, plan), prefix, model.config, native)
+        load_padded(native, state, dtypes)
         placed(native.requires_grad_(False).eval(), model.device)
         if model.can_generate():
             native.generation_config = model.generation_config
@@ -109,5 +134,18 @@ class Native(Target):
             raise SurgeryError(
                 f"The model's outputs change in the {plan.format} format.", "Give --format custom."
             )
-        round_to(native, dtypes)
         return native
+
+    def _renamed(self, state: State, prefix: str, plan: Plan) -> State:
+        for site in plan.sites:
+            parent = prefix + site.first.rpartition(".")[0]
+            old_names = f"{site.first}.gate_proj", f"{site.first}.up_proj", site.second
+            for kind in ("weight", "bias"):
+                moved = [state.pop(f"{prefix}{old}.{kind}", None) for old in old_names]
+                for name, tensor in zip(self.names, moved, strict=True):
+                    state |= {} if tensor is None else {f"{parent}.{name}.{kind}": tensor}
+        return state
+
+
+def is_native(config: Any) -> bool:
+    return "native" in getattr(config, "swiglu", {})

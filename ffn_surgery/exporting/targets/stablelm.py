@@ -1,80 +1,125 @@
-"""GPT-NeoX with SwiGLU blocks, rewritten as StableLM.
+"""Decoders with LayerNorm and rotary positions, rewritten as StableLM.
 
-StableLM's layer has one norm where GPT-NeoX's has two, and biases on query, key and value alone.
-The one norm becomes `x = n + 1`, where n is the normalised input. Since n sums to zero, the mean
-of x is always 1, so any affine map of n is a linear map of x. Attention weights sum to 1, so a
-constant added to the layer's output can be added to the values.
+StableLM has biases on query, key and value alone, and a parallel layer has one norm. Where that
+is too little, a norm becomes `x = n + 1`, with n the normalised input. Since n sums to zero, the
+mean of x is always 1, so any affine map of n is a linear map of x.
+
+A further unit, which is constant, adds the MLP's bias, and in a parallel layer the attention's.
+Otherwise the attention's goes into the values, since attention weights sum to 1.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ffn_surgery.exporting.targets.custom import Unfit
-from ffn_surgery.exporting.targets.native import Native
-from ffn_surgery.surgery.site import Site
+from ffn_surgery.exporting.targets.decoders import DECODERS, Affine, Layer
+from ffn_surgery.exporting.targets.native import Native, State, is_native
+from ffn_surgery.surgery.width import rounded_up, roundest_from
 
-_RENAMED = {"embed_in.": "embed_tokens.", "final_layer_norm.": "norm.", "embed_out.": "lm_head."}
-
-
-def _settings(config: Any, site: Site) -> dict[str, Any]:
-    if not config.use_parallel_residual:
-        raise Unfit("its attention and MLP do not run in parallel")
-    return {
-        "intermediate_size": site.width,
-        "hidden_act": "silu",
-        "num_key_value_heads": config.num_attention_heads,
-        "use_qkv_bias": True,
-    }
-
-
-def _weights(state: dict[str, Tensor], prefix: str, config: Any) -> dict[str, Tensor]:
-    """`state` has GPT-NeoX's names, but for the MLPs' gate_proj, up_proj and down_proj."""
-    new_prefix = "model." if prefix else ""
-    folded: dict[str, Tensor] = {}
-    for index in range(config.num_hidden_layers):
-        old = f"{prefix}layers.{index}."
-        layer = {
-            key[len(old) :]: state.pop(key).double() for key in list(state) if key.startswith(old)
-        }
-        for name, tensor in _layer(layer, config.num_attention_heads).items():
-            folded[f"{new_prefix}layers.{index}.{name}"] = nn.Parameter(tensor.float().contiguous())
-    for key, tensor in state.items():
-        name = new_prefix + key.removeprefix(prefix) if key.startswith(prefix) else key
-        for before, after in _RENAMED.items():
-            name = name.replace(before, after)
-        folded[name] = tensor
-    return folded
-
-
-def _layer(old: dict[str, Tensor], heads: int) -> dict[str, Tensor]:
-    def bias(name: str) -> Tensor:
-        return old.get(f"{name}.bias", old[f"{name}.weight"].new_zeros(len(old[f"{name}.weight"])))
-
-    def after_norm(name: str, norm: str) -> tuple[Tensor, Tensor]:
-        """The matrix and the bias that do to x what the norm and the linear did to n."""
-        scaled = old[f"{name}.weight"] * old[f"{norm}.weight"]
-        return scaled, bias(name) + old[f"{name}.weight"] @ bias(norm) - scaled.sum(1)
-
-    output, ones = old["attention.dense.weight"], torch.ones_like(old["input_layernorm.weight"])
-    new = {"input_layernorm.weight": ones, "input_layernorm.bias": ones.clone()}
-    new |= {"self_attn.o_proj.weight": output, "mlp.down_proj.weight": old["mlp.down_proj.weight"]}
-    for name in ("mlp.gate_proj", "mlp.up_proj"):
-        matrix, offset = after_norm(name, "post_attention_layernorm")
-        new[f"{name}.weight"] = matrix + offset[:, None] / len(ones)
-
-    fused = after_norm("attention.query_key_value", "input_layernorm")
-    for index, name in enumerate("qkv"):
-        for kind, tensor in zip(("weight", "bias"), fused, strict=True):
-            by_head = tensor.unflatten(0, (heads, 3, -1))
-            new[f"self_attn.{name}_proj.{kind}"] = by_head[:, index].flatten(0, 1)
-    constant = bias("attention.dense") + bias("mlp.down_proj")
-    new["self_attn.v_proj.bias"] += torch.linalg.pinv(output) @ constant
-    return new
-
-
-# Its weights are all rewritten, so it is never chosen unasked.
-STABLELM = Native(
-    ("gpt_neox",), _settings, classes=("GPTNeoX", "StableLm"), weights=_weights, automatic=False
+# The constant unit's gate. silu is as good as linear there, so rounding is not magnified.
+_OPEN = 8.0
+_KEPT = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "initializer_range"),
+    *("max_position_embeddings", "tie_word_embeddings", "use_cache", "attention_dropout"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "problem_type"),
+    "rope_parameters",
 )
+_HEADS = "Model", "ForCausalLM", "ForSequenceClassification"
+
+
+class StableLM(Native):
+    def class_name(self, name: str, config: Any) -> str:
+        if head := next((each for each in _HEADS if name.endswith(each)), None):
+            return f"StableLm{head}"
+        raise Unfit("StableLM has no such head")
+
+    def fields(self, config: Any, gate: str) -> dict[str, Any]:
+        decoder = DECODERS[config.model_type](config)
+        fields = {key: getattr(config, key) for key in _KEPT if hasattr(config, key)}
+        fields |= {"use_parallel_residual": decoder.is_parallel, "use_qkv_bias": decoder.has_biases}
+        fields |= {"num_key_value_heads": config.num_attention_heads} | decoder.settings
+        # StableLM's own default is a quarter.
+        rope = {"partial_rotary_factor": 1.0} | fields["rope_parameters"]
+        return fields | {"rope_parameters": rope}
+
+    def spare_units(self, config: Any) -> int:
+        return int(not is_native(config) and DECODERS[config.model_type](config).has_biases)
+
+    def stored_width(self, config: Any, width: int, multiple: int) -> int:
+        spare = self.spare_units(config)
+        # An odd width makes products slow.
+        return (
+            roundest_from(width + 1)
+            if spare and multiple == 1
+            else rounded_up(width + spare, multiple)
+        )
+
+    def weights(self, state: State, prefix: str, config: Any, native: PreTrainedModel) -> State:
+        decoder = DECODERS[config.model_type](config)
+        table, norm = decoder.take_ends(state, prefix)
+        body = {"embed_tokens.weight": table}
+        for index in range(config.num_hidden_layers):
+            layer = _folded(decoder.take_layer(state, prefix, index), decoder.has_biases)
+            body |= {f"layers.{index}.{name}": _stored(each) for name, each in layer.items()}
+        heads = {key.replace("embed_out.", "lm_head."): tensor for key, tensor in state.items()}
+        if "lm_head.bias" in heads:
+            head = Affine(*(heads.pop(f"lm_head.{kind}").double() for kind in ("weight", "bias")))
+            heads["lm_head.weight"], norm = _stored(_without_bias(head, norm)), _plus_one(norm)
+        body |= {f"norm.{kind}": _stored(each) for kind, each in norm._asdict().items()}
+        return heads | {"model." * bool(prefix) + key: tensor for key, tensor in body.items()}
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    return nn.Parameter(tensor.to(torch.float32, copy=True).contiguous())
+
+
+def _plus_one(norm: Affine) -> Affine:
+    return Affine(torch.ones_like(norm.weight), torch.ones_like(norm.weight))
+
+
+def _after(linear: Affine, norm: Affine) -> Affine:
+    """Does to x what the norm and the linear did to n."""
+    scaled = linear.weight * norm.weight
+    return Affine(scaled, linear.bias + linear.weight @ norm.bias - scaled.sum(1))
+
+
+def _without_bias(linear: Affine, norm: Affine) -> Tensor:
+    weight, bias = _after(linear, norm)
+    return weight + bias[:, None] / weight.shape[1]
+
+
+def _folded(layer: Layer, has_biases: bool) -> dict[str, Tensor]:
+    attention = {"q_proj": layer.query, "k_proj": layer.key, "v_proj": layer.value}
+    norms = {"input_layernorm": layer.attention_norm, "post_attention_layernorm": layer.mlp_norm}
+    gate, up, down = layer.gate.weight, layer.up.weight, layer.down.weight
+    if has_biases:
+        gate, up = (_without_bias(each, layer.mlp_norm) for each in (layer.gate, layer.up))
+        constant = layer.down.bias
+        if layer.is_parallel:
+            attention = {
+                name: _after(each, layer.attention_norm) for name, each in attention.items()
+            }
+            norms["input_layernorm"] = _plus_one(layer.attention_norm)
+            constant = constant + layer.output.bias
+        elif layer.output.bias.any():
+            shift = torch.linalg.pinv(layer.output.weight) @ layer.output.bias
+            attention["v_proj"] = layer.value._replace(bias=layer.value.bias + shift)
+        norms["post_attention_layernorm"] = _plus_one(layer.mlp_norm)
+        mean = torch.full_like(gate[:1], 1 / gate.shape[1])
+        gate, up = torch.cat([gate, _OPEN * mean]), torch.cat([up, mean])
+        activity = nn.functional.silu(down.new_tensor(_OPEN))
+        down = torch.cat([down, constant[:, None] / activity], dim=1)
+    if layer.is_parallel:
+        del norms["post_attention_layernorm"]
+
+    new = {"mlp.gate_proj.weight": gate, "mlp.up_proj.weight": up, "mlp.down_proj.weight": down}
+    new["self_attn.o_proj.weight"] = layer.output.weight
+    for name, each in attention.items():
+        new[f"self_attn.{name}.weight"] = each.weight
+        new |= {f"self_attn.{name}.bias": each.bias} if has_biases else {}
+    for name, each in norms.items():
+        new |= {f"{name}.weight": each.weight, f"{name}.bias": each.bias}
+    return new

@@ -1,0 +1,73 @@
+"""Files for other runtimes. scripts/runtimes.sh runs those that are too large for this suite."""
+
+import ctranslate2
+import gguf
+import kinds
+import numpy as np
+import pytest
+import tiny
+import torch
+from grafts import grafted
+from miniature import miniature
+
+import ffn_surgery
+from ffn_surgery import SurgeryError
+
+
+@pytest.mark.parametrize(("name", "gate"), [("gpt2", "swiglu"), ("gpt_neox", "reglu")])
+def test_a_language_model_in_ctranslate2(name, gate, tmp_path, out):
+    model = grafted(tiny.model(name), tmp_path / "custom", gate=gate)
+    ffn_surgery.export(tmp_path / "custom", out, format="ctranslate2")
+    logits = ctranslate2.Generator(str(out / "ctranslate2")).forward_batch(tiny.ids().tolist())
+    assert np.allclose(np.array(logits), model(tiny.ids()).logits.detach(), atol=1e-3)
+
+
+def test_an_encoder_in_ctranslate2(tmp_path, out):
+    encoder, tokenizer = kinds.KINDS["sentiment"].build()
+    model = grafted(encoder, tmp_path / "custom", tokenizer=tokenizer).bert
+    ffn_surgery.export(tmp_path / "custom", out, format="ctranslate2")
+    ids = tiny.ids() % 300
+    theirs = ctranslate2.Encoder(str(out / "ctranslate2")).forward_batch(ids.tolist())
+    assert np.allclose(np.array(theirs.pooler_output), model(ids).pooler_output.detach(), atol=1e-3)
+
+
+def test_a_setting_that_ctranslate2_ignores_is_found(tmp_path, out):
+    grafted(tiny.model("gpt2", scale_attn_by_inverse_layer_idx=True), tmp_path / "custom")
+    with pytest.raises(SurgeryError, match="outputs are not ours"):
+        ffn_surgery.export(tmp_path / "custom", out, format="ctranslate2")
+    assert not out.exists()
+
+
+def test_whisper_is_refused_by_us_and_by_their_converter(tmp_path, out):
+    model, tokenizer, _ = kinds.whisper()
+    grafted(model, tmp_path / "custom", tokenizer=tokenizer)
+    with pytest.raises(SurgeryError, match="fixed activation"):
+        ffn_surgery.export(tmp_path / "custom", out, format="ctranslate2")
+    converter = ctranslate2.converters.TransformersConverter(
+        str(tmp_path / "custom"), trust_remote_code=True
+    )
+    with pytest.raises(Exception, match="SwiGLU"):
+        converter.convert(str(out))
+
+
+def test_gguf_holds_the_padded_weights_and_the_words(tmp_path, out):
+    grafted(miniature("gpt_neox"), tmp_path / "custom")
+    ffn_surgery.export(tmp_path / "custom", out, format="gguf")
+    file, model = gguf.GGUFReader(out / "model.gguf"), tiny.load(out)
+    tensors = {each.name: torch.tensor(each.data) for each in file.tensors}
+    assert len(tensors) == len(model.state_dict())
+    assert tensors["blk.1.ffn_down.weight"].equal(model.model.layers[1].mlp.down_proj.weight)
+    assert file.fields["stablelm.feed_forward_length"].contents() == 96
+    words = tiny.tokenizer().convert_ids_to_tokens(range(tiny.VOCABULARY))
+    assert file.fields["tokenizer.ggml.tokens"].contents() == words
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "cause"),
+    [("gpt2", None, "StableLM form"), ("gpt_neox", "$A", "tokenizers")],
+)
+def test_gguf_refuses_what_llama_cpp_would_get_wrong(name, template, cause, tmp_path, out):
+    tokenizer = template and tiny.encoder_tokenizer(template)
+    grafted(tiny.model(name), tmp_path / "custom", tokenizer=tokenizer)
+    with pytest.raises(SurgeryError, match=cause):
+        ffn_surgery.export(tmp_path / "custom", out, format="gguf")
