@@ -7,6 +7,7 @@ match nothing, in silence, and the first linear's name a module that peft cannot
 
 import copy
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 from torch import nn
@@ -26,8 +27,10 @@ def reach_blocks(tuner: nn.Module) -> None:
 
 
 def _spell_out(tuner: Any, config: Any, model: Any) -> None:
-    from peft.tuners.tuners_utils import check_target_module_exists
-
+    # Given an import statement, transformers would not load the model without peft.
+    check_target_module_exists = import_module(
+        "peft.tuners.tuners_utils"
+    ).check_target_module_exists
     asked = copy.copy(config)
     usual = getattr(tuner, "target_module_mapping", {}).get(model.config.model_type)
     asked.target_modules = getattr(config, "target_modules", None) or usual

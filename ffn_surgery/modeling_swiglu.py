@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial, reduce
+from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,6 +40,8 @@ _ACTIVATION_HOMES = "transformers.activations", "torch.nn.modules.activation"
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 _PARTS = "first", "activation", "second"
 _WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# transformers 4 does not, and optimum's exporter needs that release.
+_RENAMES_WEIGHTS = bool(find_spec("transformers.conversion_mapping"))
 _loading = ContextVar("loading", default=False)
 
 
@@ -133,9 +136,9 @@ def _has(model: nn.Module, path: str) -> bool:
 
 def loaded_name(key: str, conversions: Iterable[Any]) -> str:
     """What transformers calls the weight that a file stores under `key`."""
-    from transformers.core_model_loading import WeightRenaming
-
     for conversion in conversions:
+        from transformers.core_model_loading import WeightRenaming
+
         if isinstance(conversion, WeightRenaming):
             key = conversion.rename_source_key(key)[0]
     return key
@@ -148,9 +151,11 @@ def block_keys(spec: Mapping[str, Any]) -> list[str]:
 
 def _renamed(model: Any, spec: Mapping[str, Any]) -> dict[str, Any]:
     """The paths to which the installed transformers sends this block's weights."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
+    conversions, base = [], f"{model.base_model_prefix}."
+    if _RENAMES_WEIGHTS:
+        from transformers.conversion_mapping import get_model_conversion_mapping
 
-    conversions, base = get_model_conversion_mapping(model), f"{model.base_model_prefix}."
+        conversions = get_model_conversion_mapping(model)
 
     def owner(key: str, ending: str) -> str:
         path = loaded_name(key.removeprefix(FROM_THE_TOP), conversions).removesuffix(ending)
@@ -194,18 +199,24 @@ def described(model: Any, specs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What the config says of these blocks: where each is, under what names a file stores it, and
     how deep each stack is in which every layer has one.
     """
-    from transformers.core_model_loading import revert_weight_conversion
-
     keys = {weight: _WRAPPERS.sub("", key) for key, weight in model.named_parameters()}
     blocks, stacks = [], defaultdict(set)
     for spec in specs:
         weights = [module_at(model, path) for path in block_keys(spec)]
-        names = [min(revert_weight_conversion(model, {keys[each]: each})) for each in weights]
+        names = [_stored_name(model, keys[each], each) for each in weights]
         blocks.append({**spec, "stored_as": names})
         for index in _IN_A_LAYER.finditer(spec["first"]):
             stacks[spec["first"][: index.start()]].add(index[0])
     depths = {stack: len(layers) for stack, layers in stacks.items()}
     return {"blocks": blocks, "depths": {s: n for s, n in depths.items() if n == _depth(model, s)}}
+
+
+def _stored_name(model: Any, key: str, weight: Tensor) -> str:
+    if not _RENAMES_WEIGHTS:
+        return key
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return str(min(revert_weight_conversion(model, {key: weight})))
 
 
 def _depth(model: nn.Module, stack: str) -> int:
@@ -258,13 +269,19 @@ def located(model: nn.Module, spec: Mapping[str, Any]) -> Mapping[str, Any] | No
 
 
 def _rename_as_the_original(model: Any) -> None:
-    """transformers renames the weights of a subclass only if it is told to."""
+    """transformers renames the weights of a subclass only if it is told to. vLLM builds the base
+    model alone, and asks for its head's renaming by the name in the config.
+    """
     from transformers import conversion_mapping as mappings
 
     classes = type(model).__mro__
     original = classes[classes.index(SwiGLUModel) + 1]
     model_type = model.config.model_type
-    for ours, theirs in ((type(model).__name__, original.__name__), (model_type, model_type)):
+    names = {type(model).__name__: original.__name__, model_type: model_type}
+    for saved in model.config.architectures or ():
+        stock = saved.removeprefix(ARCHITECTURE_PREFIX)
+        names[ARCHITECTURE_PREFIX + stock] = stock
+    for ours, theirs in names.items():
         mapping = mappings.get_checkpoint_conversion_mapping(theirs)
         if mapping and original.__module__.startswith("transformers."):
             mappings.register_checkpoint_conversion_mapping(ours, mapping, overwrite=True)
@@ -327,7 +344,8 @@ class SwiGLUModel:
     def post_init(self: Any) -> None:
         if self.config.swiglu["format_version"] > FORMAT_VERSION:
             raise ValueError("This model's format is newer than this copy of modeling_swiglu.py.")
-        _rename_as_the_original(self)
+        if _RENAMES_WEIGHTS:
+            _rename_as_the_original(self)
         specs = (located(self, spec) for spec in _with_added_layers(self))
         self.swiglu_blocks = [spec for spec in specs if spec]
         for spec in self.swiglu_blocks:
