@@ -186,13 +186,17 @@ class Recipe:
     most_rounding_error: float = 1e-3
     # A pooled or few-class output says little of each token, so the layers are matched as well.
     layer_weight: float = 3.0
+    # A table that is also the head stays as it is. Its rows' steps lie along the hidden states'
+    # mean, which can be huge, so they shake the logits.
+    trains_tied_words: bool = False
     # The KL is taken on this many words of a large vocabulary, and the batch's own. A share is
     # drawn evenly, so the student cannot hide probability in words that are never said.
     sampled_words: int = 1024
     even_words_share: float = 0.1
 
-    # SOAP. The shorter and the longer side of a matrix are rotated up to these sizes.
-    longest_rotated_sides: tuple[int, int] = 8192, 4096
+    # SOAP. The shorter and the longer side of a matrix are rotated up to these sizes. Beyond
+    # that, the longer side would cost more than both models' passes.
+    longest_rotated_sides: tuple[int, int] = 8192, 1536
     factor_memory: float = 0.95
     # A refresh costs the cube of a side, so a longer side than this has it less often.
     refresh_steps: int = 20

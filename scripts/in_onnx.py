@@ -1,4 +1,4 @@
-"""For runtimes.py: export a model with optimum, and put its outputs in place of the ids in a file."""
+"""For runtimes.py: export with optimum, and put the outputs in place of the ids in a file."""
 
 import subprocess
 import sys

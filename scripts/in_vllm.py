@@ -44,7 +44,9 @@ def without_kernels(folder: str, ids: list[int]) -> Any:
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.model_loader import get_model
 
-    config = EngineArgs(folder, **_SETTINGS).create_engine_config()
+    # Only the engine needs it.
+    with patch("vllm.triton_utils.HAS_TRITON", True):
+        config = EngineArgs(folder, **_SETTINGS).create_engine_config()
     with tempfile.TemporaryDirectory() as place, set_current_vllm_config(config):
         distributed.init_distributed_environment(1, 0, f"file://{place}/store", 0, "gloo")
         distributed.initialize_model_parallel()

@@ -23,6 +23,9 @@ They keep the original names, because transformers looks tokenizers and losses u
 from contextlib import suppress
 
 from .composed_swiglu import allow_composition
+
+# transformers 4 copies only the files that this one names.
+from .lora_swiglu import reach_blocks  # noqa: F401
 from .modeling_swiglu import SwiGLUConfig, SwiGLUModel
 '''
 _OTHER_HEAD = "# Another release of transformers may lack this head.\nwith suppress(ImportError):\n"

@@ -64,6 +64,12 @@ class State(Record):
         """A run that began before 0.9.0 keeps Adam, its frozen embeddings and its single pass."""
         return bool(self.stage.training and self.stage.training.optimizer == "Adam")
 
+    @property
+    def trains(self) -> dict[str, bool]:
+        """The choices of `trained_weights`. Before 0.11.0, tied words were trained."""
+        tied = self.stage.recipe.get("trains_tied_words", True)
+        return {"words": not self.is_of_first_recipe, "tied": tied}
+
     def but(self, stage: dict[str, Any] | None = None, **changes: Any) -> "State":
         return self.model_copy(update=changes | {"stage": self.stage.model_copy(update=stage)})
 

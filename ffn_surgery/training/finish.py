@@ -42,7 +42,7 @@ def on_cpu(
                     f"The weights of {loader.source.name} are not those that the run began with.",
                     GIVE_BASE,
                 )
-            trained = trained_weights(model, not checkpoint.state.is_of_first_recipe)
+            trained = trained_weights(model, **checkpoint.state.trains)
             checkpoint.read_into({f"weights/{name}": each for name, each in trained.items()})
         yield model, offload
 

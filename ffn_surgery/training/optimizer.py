@@ -1,6 +1,6 @@
 """SOAP over a model's weights, in any layout, with a step for each that suits its size."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import median
 
 import torch
@@ -43,7 +43,7 @@ def typical_sizes(weights: Mapping[str, nn.Parameter], world: World) -> dict[str
 
 class Optimizer:
     """A rate is that of a matrix of the `usual_size`. If `plain`, it is Adam with one rate for all.
-    If `rough`, its rotations are in bf16.
+    If `rough`, its rotations are in bf16. `longest_sides` are the recipe's when the run began.
 
     Weights always hold values that `dtypes` can store, so training makes up for the rounding.
     What a step could not add to one is carried over to the next.
@@ -57,6 +57,7 @@ class Optimizer:
         world: World,
         plain: bool = False,
         rough: bool = False,
+        longest_sides: Sequence[int] = RECIPE.longest_rotated_sides,
     ) -> None:
         self._weights, self._dtypes, self._world = weights, dtypes, world
         self._owners, sizes = Owners(weights, world), typical_sizes(weights, world)
@@ -68,8 +69,9 @@ class Optimizer:
             if weights[name] is table:
                 self._rules[name] = RowScaled(shape[0], device)
             else:
-                sides, dtype = rotated_sides(shape), torch.bfloat16 if rough else torch.float32
-                self._rules[name] = Soap(shape, [] if plain else sides, device, dtype)
+                sides = [] if plain else rotated_sides(shape, longest_sides)
+                dtype = torch.bfloat16 if rough else torch.float32
+                self._rules[name] = Soap(shape, sides, device, dtype)
         rounded = (name for name, weight in weights.items() if dtypes.of(weight) != torch.float32)
         self._carried = {name: torch.zeros_like(weights[name]) for name in rounded}
 

@@ -173,9 +173,8 @@ class Recovery:
         if self.has_original:
             self.converted.require_original(self.original, teacher.sha256)
         plain = bool(then and then.is_of_first_recipe)
-        student = Replica.load(
-            self.student, cluster, work, partial(trained_weights, words=not plain)
-        )
+        trains = then.trains if then else {"words": True, "tied": RECIPE.trains_tied_words}
+        student = Replica.load(self.student, cluster, work, partial(trained_weights, **trains))
         if then:
             require_same(
                 f"{work} holds a run that began from other weights, in {then.start.converted}",
@@ -197,7 +196,8 @@ class Recovery:
                 {"checksum": first.rows.checksum},
             )
         dtypes = self.student.dtypes(student.model)
-        how = dtypes, self.options, cluster, self.converted.report.plan, plain
+        sides = (then.stage.recipe if then else asdict(RECIPE)).get("longest_rotated_sides", ())
+        how = dtypes, self.options, cluster, self.converted.report.plan, plain, sides
         return Trainer(student, teacher, self.task, first, *how), first
 
     def _identity(self) -> dict[str, Any]:

@@ -40,14 +40,18 @@ def _has_rows(weight: Tensor) -> bool:
     return bool(weight.ndim and weight.numel())
 
 
-def trained_weights(model: PreTrainedModel, words: bool) -> dict[str, nn.Parameter]:
+def trained_weights(model: PreTrainedModel, words: bool, tied: bool) -> dict[str, nn.Parameter]:
     """All but the output head, which gains nothing; tables other than the `words`, some of which
     are constants; and single numbers and empty weights, which cannot be sharded.
+
+    `tied` includes words that are also the head.
     """
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
     head = model.get_output_embeddings()
-    kept = {weight for module in filter(None, [*tables, head]) for weight in module.parameters()}
-    kept -= {word_table(model)} if words else set()
+    of_head = {*head.parameters()} if head else set()
+    kept = of_head | {weight for table in tables for weight in table.parameters()}
+    if words and (tied or word_table(model) not in of_head):
+        kept -= {word_table(model)}
     return {name: w for name, w in model.named_parameters() if _has_rows(w) and w not in kept}
 
 

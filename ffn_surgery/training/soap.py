@@ -15,11 +15,13 @@ _RIDGE = 1e-5
 _TINY = 1e-30
 
 
-def rotated_sides(shape: Sequence[int]) -> list[int]:
+def rotated_sides(
+    shape: Sequence[int], longest: Sequence[int] = RECIPE.longest_rotated_sides
+) -> list[int]:
     """A side of `n` costs `2 n²` numbers, so the longer one is soon left as it is."""
     if len(shape) != 2:
         return []
-    limits = sorted(RECIPE.longest_rotated_sides, reverse=shape[0] <= shape[1])
+    limits = sorted(longest, reverse=shape[0] <= shape[1])
     return [side for side in (0, 1) if 1 < shape[side] <= limits[side]]
 
 

@@ -37,7 +37,7 @@ _TRIED_TOKENS = 1024
 
 
 class Trainer:
-    """`dtypes` are what the student will be saved in. `plain` is as in Optimizer."""
+    """`dtypes` are what the student will be saved in. The last two are as in Optimizer."""
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class Trainer:
         cluster: Cluster,
         plan: Plan,
         plain: bool,
+        longest_sides: Sequence[int],
     ) -> None:
         self.student, self.teacher, self.task = student, teacher, task
         self.cluster, self.world = cluster, cluster.world
@@ -57,7 +58,7 @@ class Trainer:
         self.most_tokens: int | None = None
         self.weights = {k: w for k, w in student.model.named_parameters() if w.requires_grad}
         rough = wants_bfloat16(options.mlp_precision, plan, cluster.device)
-        how = word_table(student.model), dtypes, cluster.world, plain, rough
+        how = word_table(student.model), dtypes, cluster.world, plain, rough, longest_sides
         self.optimizer = Optimizer(self.weights, *how)
         layers_pair = 0 < len(student.layers) == len(teacher.layers)
         if options.hidden_weight and not layers_pair:
