@@ -313,6 +313,24 @@ def _is_in_place(model: nn.Module, spec: Mapping[str, Any]) -> bool:
     return _has(model, path) and module_at(model, path) == spec
 
 
+def with_older_names(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's fields. transformers 4 would pass `rope_parameters` over, and use its defaults."""
+    fields = {
+        key: with_older_names(value) if isinstance(value, dict) and "model_type" in value else value
+        for key, value in fields.items()
+    }
+    if "rope_theta" not in (rope := fields.get("rope_parameters") or {}):
+        return fields
+    older = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if fields.get("model_type") in ("gpt_neox", "gpt_neox_japanese"):
+        older = {
+            "rotary_emb_base": rope["rope_theta"],
+            "rotary_pct": older.get("partial_rotary_factor", 1),
+        }
+    is_scaled = rope.get("rope_type", "default") != "default"
+    return fields | older | ({"rope_scaling": rope} if is_scaled else {})
+
+
 class SwiGLUConfig:
     """Mixin for a config class: it keeps the guard up for all but the classes below."""
 
@@ -325,7 +343,7 @@ class SwiGLUConfig:
         """Ignore the stored value."""
 
     def to_dict(self) -> dict[str, Any]:
-        fields: dict[str, Any] = super().to_dict()  # type: ignore[misc]
+        fields = with_older_names(super().to_dict())  # type: ignore[misc]
         fields["transformers_weights"] = STOCK_LOADER_GUARD
         # Runtimes that pick their own implementation by this name must not find one.
         fields["architectures"] = [

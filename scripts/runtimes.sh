@@ -17,8 +17,8 @@ for route in "${routes[@]}"; do
   case $route in
     llama.cpp) micromamba create --yes --quiet --prefix "$work/$route" --channel conda-forge 'llama.cpp=*=cpu*' ;;
     ctranslate2) mkdir -p "$work/$route" ;;
-    # Each pins its own transformers or torch.
-    onnx) (enter "$work/$route" "$oldest" "$oldest" && install 'optimum-onnx[onnxruntime]') ;;
+    # Each pins its own transformers or torch, and optimum fails on Python 3.14.
+    onnx) (enter "$work/$route" 3.13 3.13 && install 'optimum-onnx[onnxruntime]') ;;
     vllm) (enter "$work/$route" "$oldest" "$oldest" && install vllm && install --no-deps --editable .) ;;
     *) fail "There is no route $route. They are llama.cpp, ctranslate2, onnx and vllm." ;;
   esac

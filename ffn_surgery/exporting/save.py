@@ -134,7 +134,7 @@ def _write(
     if plan:
         config["swiglu"] = {"format_version": modeling_swiglu.FORMAT_VERSION} | blocks
         TARGETS[plan.format].finish(config, plan, loader.classes, folder)
-    _write_config(config, folder)
+    _write_config(modeling_swiglu.with_older_names(config), folder)
 
 
 def _write_config(config: dict[str, Any], folder: Path) -> None:

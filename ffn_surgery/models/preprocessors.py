@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and processors: load them, and carry them into the output."""
 
+import json
 import shutil
 from dataclasses import dataclass
 from functools import cached_property
@@ -91,11 +92,22 @@ class Preprocessors:
                 # It would point at code that was not used, and is not copied.
                 tokenizer.init_kwargs.pop("auto_map", None)
             tokenizer.save_pretrained(folder / subfolder)
+            _use_older_names(folder / subfolder / "tokenizer_config.json")
         for path in files:
             shutil.copyfile(path, folder / path.name)
             for auto in (self.source.read_json(path.name) or {}).get("auto_map", ()):
                 if self.source.trust_remote_code and auto.endswith(("Processor", "Extractor")):
                     custom_object_save(type(self._load("processor", auto)), folder)
+
+
+def _use_older_names(path: Path) -> None:
+    """transformers 4 fails on the newer ones, and 5 reads both."""
+    fields = json.loads(path.read_bytes())
+    if fields.get("tokenizer_class") == "TokenizersBackend":
+        fields["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(fields.get("extra_special_tokens"), list):
+        fields["additional_special_tokens"] = fields.pop("extra_special_tokens")
+    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
 
 def _cure(name: str) -> str:

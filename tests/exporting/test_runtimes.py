@@ -1,5 +1,9 @@
 """Files for other runtimes. scripts/runtimes.sh runs those that are too large for this suite."""
 
+import copy
+import json
+import sys
+
 import ctranslate2
 import gguf
 import kinds
@@ -7,8 +11,11 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from grafts import grafted
 from miniature import miniature
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.dynamic_module_utils import get_imports
 
 import ffn_surgery
 from ffn_surgery import SurgeryError
@@ -71,3 +78,38 @@ def test_gguf_refuses_what_llama_cpp_would_get_wrong(name, template, cause, tmp_
     grafted(tiny.model(name), tmp_path / "custom", tokenizer=tokenizer)
     with pytest.raises(SurgeryError, match=cause):
         ffn_surgery.export(tmp_path / "custom", out, format="gguf")
+
+
+def test_a_folder_has_what_transformers_4_reads(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.add_special_tokens({"extra_special_tokens": ["ba"]})
+    model = grafted(
+        tiny.model("gpt_neox", rope_parameters=rope), tmp_path / "custom", tokenizer=tokenizer
+    )
+    model.save_pretrained(tmp_path / "tuned")
+    ffn_surgery.export(tmp_path / "custom", tmp_path / "native", format="native")
+
+    def stored(name, file="config.json"):
+        return json.loads((tmp_path / name / file).read_text()).items()
+
+    for name in ("custom", "tuned"):
+        assert stored(name) >= {"rotary_emb_base": 500, "rotary_pct": 0.5}.items()
+        assert tiny.load(tmp_path / name).config.rope_parameters == rope
+    assert stored("native") >= {"rope_theta": 500, "partial_rotary_factor": 0.5}.items()
+    older = {"tokenizer_class": "PreTrainedTokenizerFast", "additional_special_tokens": ["ba"]}
+    assert stored("native", "tokenizer_config.json") >= older.items()
+    assert (
+        "ba" in transformers.AutoTokenizer.from_pretrained(tmp_path / "native").all_special_tokens
+    )
+
+
+def test_the_shipped_code_needs_only_torch_and_transformers(converted):
+    needed = {name for path in converted.glob("*.py") for name in get_imports(path)}
+    assert needed - sys.stdlib_module_names == {"torch", "transformers"}
+
+
+def test_vllm_finds_the_renaming_of_the_head(tmp_path):
+    grafted(tiny.model("gpt_neox"), tmp_path / "custom")
+    transformers.AutoModel.from_pretrained(tmp_path / "custom", trust_remote_code=True)
+    assert get_checkpoint_conversion_mapping("SwiGLUGPTNeoXForCausalLM")
