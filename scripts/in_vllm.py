@@ -50,7 +50,9 @@ def without_kernels(folder: str, ids: list[int]) -> Any:
     with tempfile.TemporaryDirectory() as place, set_current_vllm_config(config):
         distributed.init_distributed_environment(1, 0, f"file://{place}/store", 0, "gloo")
         distributed.initialize_model_parallel()
-        model = get_model(vllm_config=config)
+        # vLLM's GPT-2 asks for this kernel as it builds the MLPs that we replace.
+        with patch.object(torch.ops._C, "gelu_new", None, create=True):
+            model = get_model(vllm_config=config)
         with patch.object(Attention, "forward", _attend), set_forward_context(None, config):
             return model.compute_logits(model(torch.tensor(ids), torch.arange(len(ids))))
 
@@ -58,4 +60,4 @@ def without_kernels(folder: str, ids: list[int]) -> Any:
 if __name__ == "__main__":
     folder, path = sys.argv[1:]
     run = in_the_engine if torch.cuda.is_available() else without_kernels
-    np.save(path, np.array(run(folder, np.load(path).tolist())))
+    np.save(path, torch.as_tensor(run(folder, np.load(path).tolist())).numpy())
