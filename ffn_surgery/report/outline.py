@@ -22,6 +22,11 @@ _GATES = {
     "bilinear": ("bilinear", "gate(x)"),
 }
 
+_RUNTIME_FILES = {
+    "gguf": "model.gguf is the same model, for llama.cpp.",
+    "ctranslate2": "The folder ctranslate2 holds the same model, for that runtime.",
+}
+
 
 class Heading(NamedTuple):
     text: str
@@ -142,6 +147,8 @@ def _replaced(report: Report) -> Iterator[Part]:
     yield Heading("What was replaced")
     if report.stages[0].options.get("width") is None:
         yield "The exact width is the one at which a block has as many parameters as its MLP had."
+    if any(stage.options.get(name) for stage in report.stages[1:] for name in ("format", "pad_to")):
+        yield "A width may include units that were added in exporting, which change no output."
     yield tables.sites_table(report.plan)
     yield from tables.skipped_lines(report.plan)
 
@@ -169,6 +176,8 @@ def _loading(report: Report) -> Iterator[Part]:
     if is_sentence_model(report):
         library, name, call = "sentence_transformers", "SentenceTransformer", ""
     yield Code("python", f"from {library} import {name}\n\nmodel = {name}{call}({arguments})")
+    if runtime := _RUNTIME_FILES.get(report.stages[-1].options.get("format", "")):
+        yield runtime
     if has_code:
         yield "The code that it runs is in this folder. It does not need ffn_surgery."
 
