@@ -75,6 +75,8 @@ class Options(BaseModel):
     def _merged(cls, file: ConfigFile, given: dict[str, Any]) -> Self:
         command = next((name for name, options in COMMANDS.items() if options is cls), "")
         own = cls.option_names() - {*(() if command == "evaluate" else _LIMITS)}
+        # A format at the top is the one to convert to.
+        own -= {"format"} if command == "export" else set()
         shared = {name: value for name, value in file.shared.items() if name in own}
         values = shared | file.sections.get(command, {}) | given
         if stranger := next((name for name in values if name not in cls.option_names()), None):

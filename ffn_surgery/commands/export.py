@@ -12,7 +12,7 @@ from ffn_surgery.exporting.converted import Converted
 from ffn_surgery.exporting.hub import Repository
 from ffn_surgery.exporting.output import Output
 from ffn_surgery.exporting.row_records import RowRecords
-from ffn_surgery.exporting.runtimes import RUNTIMES, Runtime
+from ffn_surgery.exporting.runtimes import RUNTIMES
 from ffn_surgery.exporting.save import save
 from ffn_surgery.exporting.targets import TARGETS, as_written
 from ffn_surgery.models.load import Loader, weights_sha256
@@ -42,8 +42,9 @@ def run(options: ExportOptions) -> Report:
     evaluation = _test(Path(options.evaluation), report) if options.evaluation else None
     hub_name = None if converted.home.folder else converted.home.name
     repository = Repository.checked(options, report.origin.name, hub_name)
-    runtime = RUNTIMES.get(options.format or "")
-    plan = _written(report, loader, options, runtime)
+    if report.is_control and (options.format or options.pad_to):
+        raise SurgeryError("A control has no SwiGLU blocks.", "Leave out --format and --pad-to.")
+    plan, runtime = written(report.plan, loader, options), RUNTIMES.get(options.format or "")
 
     with output.claimed():
         copies = 2 if runtime else 1
@@ -85,17 +86,14 @@ def run(options: ExportOptions) -> Report:
     return report
 
 
-def _written(
-    report: Report, loader: Loader, options: ExportOptions, runtime: Runtime | None
-) -> Plan:
+def written(plan: Plan, loader: Loader, options: ExportOptions) -> Plan:
+    """The plan in the format and the widths that the options ask for."""
     if not (options.format or options.pad_to):
-        return report.plan
-    if report.is_control:
-        raise SurgeryError("A control has no SwiGLU blocks.", "Leave out --format and --pad-to.")
-    wanted, multiple = options.format or report.plan.format, 1
-    if runtime:
-        wanted, multiple = runtime.needs(report.plan, loader)
-    return as_written(report.plan, loader, wanted, options.pad_to or multiple)
+        return plan
+    wanted, multiple = options.format or plan.format, 1
+    if runtime := RUNTIMES.get(wanted):
+        wanted, multiple = runtime.needs(plan, loader)
+    return as_written(plan, loader, wanted, options.pad_to or multiple)
 
 
 def _rewritten(

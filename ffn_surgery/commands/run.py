@@ -1,6 +1,7 @@
 """`run`: convert, recover, evaluate and export in turn, skipping what is finished."""
 
 from ffn_surgery.commands import convert, evaluate, export, recover
+from ffn_surgery.commands.inspect import planned
 from ffn_surgery.commands.steps import Steps
 from ffn_surgery.config import RunOptions
 from ffn_surgery.data.sources import is_local, open_table
@@ -64,6 +65,8 @@ def _check_later_steps(steps: Steps) -> None:
     if options["recover"].control:
         raise SurgeryError("`run` cannot make a control.", "Use `recover --control` for that.")
     loader = Loader(source)
+    if options["export"].format and (plan := planned(loader, first)[0]).sites:
+        export.written(plan, loader, options["export"])
     for later in (options["recover"], options["evaluate"]):
         require_known(later)
         for task in choose_tasks(loader, later):

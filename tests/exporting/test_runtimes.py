@@ -113,3 +113,10 @@ def test_vllm_finds_the_renaming_of_the_head(tmp_path):
     grafted(tiny.model("gpt_neox"), tmp_path / "custom")
     transformers.AutoModel.from_pretrained(tmp_path / "custom", trust_remote_code=True)
     assert get_checkpoint_conversion_mapping("SwiGLUGPTNeoXForCausalLM")
+
+
+def test_a_job_finds_a_format_that_cannot_be_had_before_it_converts(original, tmp_path, out):
+    (job := tmp_path / "job.yaml").write_text("export: {format: gguf}")
+    with pytest.raises(SurgeryError, match="StableLM form"):
+        ffn_surgery.run(job, model=original, out=out)
+    assert not out.with_name("out.work").exists()
