@@ -50,3 +50,6 @@ enter() {
 }
 
 install() { python -m pip install --quiet "$@"; }
+
+# uv is several times as fast, but does not read pip's settings, such as a mirror.
+install_quickly() { { install uv && uv pip install --quiet --compile-bytecode "$@"; } || install "$@"; }

@@ -4,7 +4,7 @@ set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 # onnxruntime has no build for a newer Python.
 enter ".venv-$oldest" "$oldest" "$oldest"
-install --editable ".[dev]"
+install_quickly --editable ".[dev]"
 ruff check .
 ruff format --check .
 mypy

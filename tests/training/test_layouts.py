@@ -57,11 +57,12 @@ def assert_same_weights(out, alone, start):
 
 def check(config, jobs, folder, **how):
     """`jobs` give each of two processes its accumulation. One process does twice as much."""
-    jobs = [job | {"out": folder / f"two {n}", "device": "cpu"} for n, job in enumerate(jobs)]
+    jobs = [job | {"out": folder / f"{config} {n}", "device": "cpu"} for n, job in enumerate(jobs)]
     launch_jobs(config, jobs, folder, **how)
-    for job in jobs:
-        out, alone = job["out"], Path(f"{job['out']} alone")
-        do(job | {"out": alone, "accumulation": 2 * job["accumulation"]})
+    for number, job in enumerate(jobs):
+        out, alone = job["out"], folder / f"alone {number}"
+        if not alone.exists():
+            do(job | {"out": alone, "accumulation": 2 * job["accumulation"]})
         assert_same_run(out, alone, job["converted"])
         stage = json.loads((out / "report.json").read_text())["stages"][-1]
         assert (stage["processes"], stage["training"]["layout"]) == (2, LAYOUTS[config])
@@ -74,8 +75,7 @@ def check(config, jobs, folder, **how):
         assert max(seen["rows encoded"]) <= 0.8 * by_one
 
 
-@pytest.mark.parametrize("config", LAYOUTS)
-def test_two_processes_match_one(config, converted, data, tmp_path):
+def test_two_processes_match_one(converted, data, tmp_path):
     text, translation = {"converted": converted, **TEXT}, kind("translation", tmp_path)
     jobs = [
         text | {"data": data, "accumulation": 1},
@@ -86,13 +86,14 @@ def test_two_processes_match_one(config, converted, data, tmp_path):
         *(kind(name, tmp_path) | {"accumulation": 1} for name in ("no targets", "image-text")),
         experts(tmp_path) | {"accumulation": 1},
     ]
-    check(config, jobs, tmp_path)
+    for config in LAYOUTS:
+        check(config, jobs, tmp_path)
 
 
-@pytest.mark.parametrize("config", LAYOUTS)
-def test_two_machines_match_one_process(config, converted, data, tmp_path):
+def test_two_machines_match_one_process(converted, data, tmp_path):
     job = {"converted": converted, "data": data, "label_weight": 0.3, **TEXT}
-    check(config, [job | {"accumulation": n} for n in (1, 2)], tmp_path, machines=2)
+    for config in LAYOUTS:
+        check(config, [job | {"accumulation": n} for n in (1, 2)], tmp_path, machines=2)
 
 
 def test_a_checkpoint_opens_on_another_number_of_processes(converted, data, tmp_path):

@@ -171,3 +171,13 @@ def test_attention_is_in_bfloat16_only_if_it_bears_that(
 def test_only_a_narrow_model_trains_on_fewer_long_windows(length, share):
     windows = training_windows(SimpleNamespace(packs_text=True, length=length), features=32)
     assert 1 - sum(each for _, each in windows) == pytest.approx(share)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_words_are_trained_unless_they_are_the_head(tied, data, tmp_path, out):
+    source = tiny.save(tiny.model("gpt2", tie_word_embeddings=tied), tmp_path / "source")
+    ffn_surgery.convert(source, tmp_path / "converted", data=data, **tiny.BRIEF)
+    ffn_surgery.recover(tmp_path / "converted", out, data=data, **tiny.BRIEF | {"tokens": 4000})
+    before, after = (tiny.load(each).transformer for each in (tmp_path / "converted", out))
+    assert not after.ln_f.weight.equal(before.ln_f.weight)
+    assert after.wte.weight.equal(before.wte.weight) == tied
