@@ -17,7 +17,6 @@ from ffn_surgery.models.linears import word_table
 from ffn_surgery.models.load import Loader, weights_sha256
 from ffn_surgery.models.source import Source
 from ffn_surgery.report.schema import Report
-from ffn_surgery.surgery.verify import probe_outputs
 from ffn_surgery.tasks.choose import task_class
 from ffn_surgery.tasks.task import Subject
 
@@ -89,7 +88,7 @@ class Converted:
             if override:
                 raise
             return error
-        if not (difference := _difference(self.loader, original)):
+        if not (difference := self._difference_from(original)):
             return original
         if override:
             self.require_original(original, _sha256(original))
@@ -97,6 +96,16 @@ class Converted:
             f"{self.given.name} has {difference} than its original, so they cannot be compared.",
             "Measure it on labelled data.",
         )
+
+    def _difference_from(self, original: Loader) -> str | None:
+        both = self.loader, original
+        if len({*map(_words, both)}) > 1:
+            return "another vocabulary"
+        if len({(task_class(Subject.of(each)), each.config.num_labels) for each in both}) > 1:
+            return "another head"
+        # Classes may also just have been given names.
+        is_renamed = self.loader.config.id2label != original.config.id2label
+        return "another head" if is_renamed and self.is_tuned() else None
 
     def require_original(self, loader: Loader, sha256: str) -> None:
         if self.report.origin.weights_sha256 not in (sha256, record.UNKNOWN):
@@ -115,19 +124,5 @@ def _sha256(loader: Loader) -> str:
     return weights_sha256(loader.model(torch.device("cpu")))
 
 
-def _difference(one: Loader, other: Loader) -> str | None:
-    def words(loader: Loader) -> int | None:
-        return None if (table := word_table(loader.skeleton)) is None else len(table)
-
-    def head(loader: Loader) -> object:
-        labels = {number: str(name) for number, name in (loader.config.id2label or {}).items()}
-        has_labels = (
-            "logits" in loader.probe.outputs
-            and loader.config.num_labels
-            == (probe_outputs(loader.skeleton, loader.probe.inputs)[0].shape[-1])
-        )
-        return task_class(Subject.of(loader)), has_labels and labels
-
-    if head(one) != head(other):
-        return "another head"
-    return "another vocabulary" if words(one) != words(other) else None
+def _words(loader: Loader) -> int | None:
+    return None if (table := word_table(loader.skeleton)) is None else len(table)

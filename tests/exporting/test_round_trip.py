@@ -11,7 +11,7 @@ import torch
 import transformers as tf
 from clusters import do, weights, work
 from grafts import grafted
-from helpers import ROOT, contents, write_jsonl
+from helpers import ROOT, contents, edit_json, write_jsonl
 from miniature import miniature
 
 import ffn_surgery
@@ -209,3 +209,12 @@ def test_an_adapter_brings_its_head_and_its_words(masked, tmp_path, out):
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
     assert_exports_as(model, tmp_path / "adapter", out, CLASSIFIER)
     assert json.loads((out / "config.json").read_text())["vocab_size"] == 400
+
+
+def test_classes_that_were_only_renamed_are_still_compared(tmp_path, out):
+    source, options = kinds.checkpoint("sentiment", tmp_path)
+    ffn_surgery.convert(source, out, **options, **tiny.BRIEF)
+    edit_json(out / "config.json", id2label={0: "sad", 1: "glad"}, label2id={"sad": 0, "glad": 1})
+    assert "kl" in ffn_surgery.evaluate(out, **options, tokens=200).metrics
+    tuned(CLASSIFIER.from_pretrained(out, **TRUST)).save_pretrained(out)
+    assert "kl" not in ffn_surgery.evaluate(out, **options, tokens=200).metrics
