@@ -8,6 +8,7 @@ from typing import Any
 from ffn_surgery.errors import SurgeryError, require_format
 from ffn_surgery.exporting.targets import TARGETS
 from ffn_surgery.exporting.targets.native import Native
+from ffn_surgery.modeling_swiglu import module_at
 from ffn_surgery.models.load import Loader
 from ffn_surgery.models.source import Source
 from ffn_surgery.report.schema import FORMAT_VERSION, REPORT_NAME, Origin, Report, Stage
@@ -62,23 +63,26 @@ def brought_up_to_date(report: Report, loader: Loader) -> Report:
 
 def _of_grafted(plan: Plan, loader: Loader) -> Plan:
     model = loader.skeleton
-    blocks = {spec["first"]: spec for spec in model.swiglu_blocks}
+    paths = {spec["first"] for spec in model.swiglu_blocks}
     then = plan.architecture, plan.parameters_after, {site.first for site in plan.sites}
-    if then == (type(model).__name__, model.num_parameters(), {*blocks}):
+    if then == (type(model).__name__, model.num_parameters(), paths) or (plan.sites and not paths):
         return plan
-    whole = make_plan(loader.ungrafted_skeleton, loader.probe)
-    sites = tuple(
-        site.with_width(spec["width"]).model_copy(update={"gate": spec.get("gate", "swiglu")})
-        for site in whole.sites
-        if (spec := blocks.get(site.first))
-    )
+    ungrafted, sites, plain = loader.ungrafted_skeleton, [], []
+    # One module has several paths: from the base model, and from the top.
+    blocks = {module_at(ungrafted, spec["first"]): spec for spec in model.swiglu_blocks}
+    whole = make_plan(ungrafted, loader.probe)
+    for site in whole.sites:
+        if spec := blocks.get(module_at(ungrafted, site.first)):
+            gate = {"gate": spec.get("gate", "swiglu")}
+            sites.append(site.with_width(spec["width"]).model_copy(update=gate))
+        else:
+            plain.append(Skipped(path=site.first, reason=LEFT_OUT))
     if not sites or len(sites) < len(blocks):
         raise SurgeryError(
             f"The config of {loader.source.name} does not list this model's blocks.",
             "Copy the folder again.",
         )
-    plain = (Skipped(path=s.first, reason=LEFT_OUT) for s in whole.sites if s.first not in blocks)
-    now = {"sites": sites, "skipped": (*plain, *whole.skipped)}
+    now = {"sites": tuple(sites), "skipped": (*plain, *whole.skipped)}
     return whole.model_copy(update=now | {"parameters_after": model.num_parameters()})
 
 

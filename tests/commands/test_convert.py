@@ -90,6 +90,7 @@ def test_the_output_is_safe_to_publish(converted, original, data):
         "README.md",
         "chat_template.jinja",
         "composed_swiglu.py",
+        "lora_swiglu.py",
         "config.json",
         "generation_config.json",
         "model.safetensors",
