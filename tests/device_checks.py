@@ -62,7 +62,11 @@ def test_the_device_refuses_what_cuda_would():
         torch.ones(26, device="sim")
 
 
-@pytest.mark.parametrize("name", ["language", *kinds.KINDS])
+# These have the task and the inputs of another.
+ALIKE = {"decoder classifier", "backbone"}
+
+
+@pytest.mark.parametrize("name", ["language", *(name for name in kinds.KINDS if name not in ALIKE)])
 def test_every_task_runs_and_a_step_waits_once(name, original, tmp_path, out, waits):
     is_language = name == "language"
     source, data = (

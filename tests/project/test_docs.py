@@ -131,10 +131,14 @@ def test_a_block_of_the_docs_runs(name, here, converted, hub, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_an_example_job_runs(name, here):
-    report = ffn_surgery.run(f"configs/{name}")
+    """With a small budget for recovery, which would go over the stand-ins' few rows for minutes."""
+    job = yaml.safe_load(Path("configs", name).read_bytes())
+    job["recover"] = job.get("recover", {}) | {"tokens": 4000, "evaluations": 1}
+    Path("job.yaml").write_text(yaml.safe_dump(job))
+    report = ffn_surgery.run("job.yaml")
     assert report.evaluation.examples
     assert report.last_fit.samples
-    assert Path(yaml.safe_load(Path("configs", name).read_bytes())["out"], "report.html").is_file()
+    assert Path(job["out"], "report.html").is_file()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -67,7 +67,8 @@ def assert_every_mlp_is_in_the_plan(model, plan):
 def test_architecture(model_type, tmp_path):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("not in this release of transformers")
-    model = miniature(model_type)
+    has_convolutions = model_type in ("wav2vec2", "hubert", "wavlm")
+    model = miniature(model_type, **{"conv_dim": [8] * 7} if has_convolutions else {})
     if model_type in LEFT_ALONE:
         model.save_pretrained(tmp_path)
         plan = ffn_surgery.inspect(tmp_path)

@@ -114,6 +114,8 @@ def test_rows_resume_in_a_later_round(name, tmp_path, out):
     ffn_surgery.convert(source, tmp_path / "converted", **options, **kinds.QUICK | {"tokens": 800})
     job = {"converted": tmp_path / "converted", "out": out, **options, **SETTINGS}
     job |= {"tokens": 2000, "batch_tokens": 48, "accumulation": 1, "learning_rate": 5e-5}
+    # A random decoder writes up to its limit.
+    job |= {"max_length": 12} if name == "no targets" else {}
     do(job | {"stop_after": 32})
     assert json.loads(max(work(out).glob("*/*/state.json")).read_text())["cursor"]["round"] > 0
     do(job)
