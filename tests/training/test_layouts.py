@@ -6,8 +6,10 @@ from pathlib import Path
 import kinds
 import pytest
 import tiny
-from clusters import do, launch, launch_jobs, logged, weights, work
+import torch
+from clusters import do, launch, launch_jobs, logged, work
 from helpers import ROOT, contents, flags
+from safetensors.torch import load_file
 
 import ffn_surgery
 
@@ -50,9 +52,13 @@ def assert_same_run(out, alone, start):
 
 
 def assert_same_weights(out, alone, start):
-    moved = (weights(alone) - weights(start)).norm()
-    # Eigenvectors of nearly equal values magnify the rounding of a sum.
-    assert (weights(out) - weights(alone)).norm() < 0.04 * moved
+    one, other, first = (load_file(Path(each, "model.safetensors")) for each in (out, alone, start))
+    apart, moved = (
+        torch.stack([(each[key] - other[key]).norm() for key in other]) for each in (one, first)
+    )
+    # Where two eigenvalues are nearly equal, the rounding of a sum can swap a matrix's basis.
+    assert apart.norm() < 0.1 * moved.norm()
+    assert (apart / moved)[moved > 0].quantile(0.75) < 0.01
 
 
 def check(config, jobs, folder, **how):
