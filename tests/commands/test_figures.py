@@ -157,7 +157,7 @@ def test_no_row_crosses_between_held_out_and_fitted(
         data = rows_file(tmp_path / "b.txt", texts)
     options = {"original": source, "held_out_tokens": then, "evaluations": 1, **WHOLE}
     # Still more than one pass.
-    options["tokens"] = 30_000
+    options["tokens"] = 20_000
     stage = ffn_surgery.recover(converted, out, data=data, **options).stages[-1]
     seen = runs_of_tokens
     assert all(seen.values())
