@@ -186,8 +186,7 @@ class Recipe:
     most_rounding_error: float = 1e-3
     # A pooled or few-class output says little of each token, so the layers are matched as well.
     layer_weight: float = 3.0
-    # A table that is also the head stays as it is. Its rows' steps lie along the hidden states'
-    # mean, which can be huge, so they shake the logits.
+    # A table that is also the head stays as it is: training it cost distilgpt2 part of its gain.
     trains_tied_words: bool = False
     # The KL is taken on this many words of a large vocabulary, and the batch's own. A share is
     # drawn evenly, so the student cannot hide probability in words that are never said.
