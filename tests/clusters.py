@@ -95,8 +95,12 @@ def logged(out, event="train", name="loss"):
     return [line[name] for line in lines if line["event"] == event]
 
 
+def named_weights(out):
+    return load_file(Path(out) / "model.safetensors")
+
+
 def weights(out):
-    tensors = load_file(Path(out) / "model.safetensors")
+    tensors = named_weights(out)
     return torch.cat([tensors[name].flatten().float() for name in sorted(tensors)])
 
 

@@ -62,8 +62,8 @@ def test_the_device_refuses_what_cuda_would():
         torch.ones(26, device="sim")
 
 
-# These have the task and the inputs of another.
-ALIKE = {"decoder classifier", "backbone"}
+# It has the task and the inputs of "sentiment".
+ALIKE = {"decoder classifier"}
 
 
 @pytest.mark.parametrize("name", ["language", *(name for name in kinds.KINDS if name not in ALIKE)])

@@ -7,9 +7,8 @@ import kinds
 import pytest
 import tiny
 import torch
-from clusters import do, launch, launch_jobs, logged, work
+from clusters import do, launch, launch_jobs, logged, named_weights, work
 from helpers import ROOT, contents, flags
-from safetensors.torch import load_file
 
 import ffn_surgery
 
@@ -52,7 +51,7 @@ def assert_same_run(out, alone, start):
 
 
 def assert_same_weights(out, alone, start):
-    one, other, first = (load_file(Path(each, "model.safetensors")) for each in (out, alone, start))
+    one, other, first = map(named_weights, (out, alone, start))
     apart, moved = (
         torch.stack([(each[key] - other[key]).norm() for key in other]) for each in (one, first)
     )
